@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.22)
+project(instep LANGUAGES CXX)
+
+option(INSTEP_TESTS "Build the C++ tests" OFF)
+option(INSTEP_BENCH "Build the C++ benchmarks" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+# A fused multiply-add would make a result depend on the kernel that computed it.
+add_compile_options(-ffp-contract=off -fno-semantic-interposition)
+find_package(Threads REQUIRED)
+
+# One library for each folder. Each may use only those before it.
+set(layers os journal collective judge supervisor rank)
+set(below Threads::Threads ${CMAKE_DL_LIBS})
+foreach(layer IN LISTS layers)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/instep/${layer}/*.cpp)
+  add_library(instep_${layer} STATIC ${sources})
+  target_include_directories(instep_${layer} PUBLIC src)
+  target_link_libraries(instep_${layer} PUBLIC ${below})
+  list(APPEND layer_objects $<TARGET_OBJECTS:instep_${layer}>)
+  set(below instep_${layer})
+endforeach()
+
+if(SKBUILD)
+  # Shared, so that the bindings and the guard use one copy of the rank's state.
+  add_library(instep SHARED ${layer_objects})
+  target_include_directories(instep PUBLIC src)
+  target_link_libraries(instep PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+  set(PYBIND11_FINDPYTHON ON)
+  find_package(pybind11 CONFIG REQUIRED)
+  file(GLOB bindings CONFIGURE_DEPENDS src/instep/bindings/*.cpp src/instep/bindings/*.c)
+  enable_language(C)
+  pybind11_add_module(_core NO_EXTRAS ${bindings})
+  target_link_libraries(_core PRIVATE instep)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
+
+  install(TARGETS instep _core LIBRARY DESTINATION instep)
+  install(FILES python/instep.pth DESTINATION .)
+  # The guard is compiled on the user's machine, against the user's torch.
+  install(DIRECTORY src/instep/guard DESTINATION instep/_source/instep)
+  install(DIRECTORY src/instep/os src/instep/journal src/instep/collective src/instep/rank
+          DESTINATION instep/_source/instep FILES_MATCHING PATTERN "*.hpp")
+endif()
+
+if(INSTEP_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(INSTEP_BENCH)
+  add_subdirectory(bench)
+endif()

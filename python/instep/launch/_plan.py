@@ -1,0 +1,59 @@
+"""What the command line asks the supervisor to start and watch."""
+
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where one stream of one rank goes. See OutputRoute in supervisor/output/relay.hpp."""
+
+    console: bool = True
+    prefix: str = ""
+    log_file: Path | None = None
+    filtered_file: Path | None = None
+    filters: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Command:
+    """A rank under `run`, or the command under `watch`, which keeps instep's own streams."""
+
+    argv: list[str]
+    environment: dict[str, str]
+    stdout: Output = field(default_factory=Output)
+    stderr: Output = field(default_factory=Output)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """The parts that are compiled against the user's torch."""
+
+    library: Path
+    store_server: Path
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The flags that `run` and `watch` share."""
+
+    transport: Literal["auto", "gloo"] = "auto"
+    stall_notice: float = 30
+    stall_timeout: float | None = None  # None is the group's timeout, and 0 is never
+    observe: bool = False
+    on_verdict: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    mode: Literal["run", "watch"]
+    commands: list[Command]  # in rank order
+    run_id: str
+    run_dir: Path
+    guard: Guard
+    policy: Policy
+    signals: list[int]  # passed on to the commands
+    shutdown_timeout: float  # from passing one on until SIGKILL
+    store_socket: socket.socket | None = None  # listens on MASTER_PORT, under `run`
