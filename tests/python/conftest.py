@@ -1,0 +1,47 @@
+"""Fixtures that bind the harness to a test's own directory."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import harness
+import pytest
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    # A hook, because a fixture would count towards the first test's timeout.
+    if session.items and not session.config.option.collectonly:
+        harness.build_guard()
+
+
+@pytest.fixture(scope="session")
+def guard() -> None:
+    """Fails at once where the guard does not build, so that each test does not try again."""
+    build = harness.build_guard()
+    if build.returncode != 0:
+        pytest.fail(f"`instep build` failed:\n{build.stderr}", pytrace=False)
+
+
+@pytest.fixture
+def instep(tmp_path: Path, guard: None) -> Callable[..., harness.Result]:
+    """`instep(*args, env=None, cwd=None, timeout=60)` runs instep to its end."""
+    return functools.partial(harness.run_instep, tmp_path)
+
+
+@pytest.fixture
+def start_instep(tmp_path: Path, guard: None) -> Iterator[Callable[..., harness.Running]]:
+    """`start_instep(*args, env=None, cwd=None)` returns at once. Call `wait` for the result."""
+    with contextlib.ExitStack() as started:
+
+        def start(*args: object, **options: Any) -> harness.Running:
+            return started.enter_context(harness.start_instep(tmp_path, *args, **options))
+
+        yield start
+
+
+@pytest.fixture
+def script(tmp_path: Path) -> Callable[..., Path]:
+    """`script(text, name="train.py")` writes a dedented file in the test's directory."""
+    return functools.partial(harness.write_script, tmp_path)
