@@ -1,0 +1,90 @@
+// One rank's end of a group in shared memory. Any thread may call it.
+//
+// A thread that waits for a request moves the data itself, so a blocking call involves no other thread.
+// While nobody waits, background workers do it, and they run the requests' callbacks.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "instep/collective/messages.hpp"
+#include "instep/collective/rounds.hpp"
+
+namespace instep::collective {
+
+// Told when a wait stops spinning, so that short waits cost the journal nothing.
+class SleepListener {
+ public:
+  virtual void before_sleep() = 0;
+
+ protected:
+  ~SleepListener() = default;
+};
+
+class Transport {
+ public:
+  Transport(const os::Descriptor& segment, Rank rank);
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  ~Transport();
+
+  [[nodiscard]] Place place() const { return {rank_, segment_.ranks(), segment_.chunk_bytes()}; }
+
+  // Queues the request. Follow it with `wait` or `run_in_background`.
+  void submit(Request& request);
+  void run_in_background();
+
+  // False if the deadline passed first; the request then goes on in the background.
+  bool wait(Request& request, os::Time deadline = os::kNever, SleepListener* listener = nullptr);
+  // Works on the request for as long as that needs no sleep.
+  void help(Request& request);
+
+  // Fails what waits in the group, on every rank.
+  void break_group(Reason reason) const { segment_.break_group({reason, rank_}); }
+
+  // Waits until every collective submitted so far has ended.
+  void drain(SleepListener* listener = nullptr);
+  // Fails what is left, tells the peers, and ends the workers.
+  void close();
+
+ private:
+  // Each callback that blocks takes a worker. Gloo has two.
+  static constexpr std::size_t kMaxWorkers = 4;
+
+  template <typename Done>
+  bool drive(Done done, os::Time deadline, SleepListener* listener);
+  template <typename Done>
+  bool drive_as_caller(Request* own, Done done, os::Time deadline, SleepListener* listener);
+  bool advance();
+  void work();
+  [[nodiscard]] bool worker_needed() const;
+  void wake_worker();
+
+  Segment segment_;
+  Rank rank_;
+
+  // Held while data moves.
+  std::mutex engine_mutex_;
+  Rounds rounds_;
+  Messages messages_;
+
+  // Held only briefly, so that `submit` does not wait for a copy. Taken after `engine_mutex_`.
+  std::mutex queue_mutex_;
+  std::condition_variable work_to_do_;
+  RequestQueue submitted_;
+  RequestQueue finished_;  // their `on_done` has not run
+  std::vector<std::thread> workers_;
+  int idle_workers_ = 0;
+  bool worker_drives_ = false;
+  // Written under `queue_mutex_`, and read without it only as hints, so every access is relaxed.
+  std::atomic<bool> has_submitted_ = false;
+  std::atomic<bool> has_finished_ = false;
+  std::atomic<bool> closed_ = false;
+  std::atomic<int> callers_ = 0;  // threads in `wait`
+  std::atomic<std::size_t> unfinished_ = 0;
+  std::atomic<std::size_t> unfinished_collectives_ = 0;
+};
+
+}  // namespace instep::collective
