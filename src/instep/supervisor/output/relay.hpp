@@ -1,6 +1,7 @@
 // Carries the ranks' output to the console and to log files, so that lines of different ranks never mix.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -21,7 +22,8 @@ struct OutputRoute {
   std::string aftermath_file;  // takes the console's place while the stream is diverted
 };
 
-// All I/O runs on the relay's own threads. Only `finish` ever makes its caller wait.
+// All I/O that can block runs on the relay's own threads. Only `finish` ever makes its caller wait.
+// A slow sink holds the ranks back. One that is closed, full or stuck for 5 s loses text, with one notice.
 class Relay {
  public:
   Relay(int console_out, int console_err);
@@ -38,10 +40,15 @@ class Relay {
 
   // While on, the ranks' stderr goes to their aftermath files, so that a verdict stays the last word.
   // It takes effect after all that the ranks had written before this call, and in order with `say`.
+  // A stream with no aftermath file stays on the console.
   void divert_errors(bool on);
 
-  // Passes on what is left. It waits for a sink only while that sink makes progress.
+  // Passes on what is left, and ends the streams. It waits for a sink only while that sink makes progress.
+  // The destructor calls it too.
   void finish();
+
+  // How much text the sinks could not take.
+  [[nodiscard]] std::uint64_t dropped_bytes() const;
 
  private:
   class State;
