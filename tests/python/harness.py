@@ -82,7 +82,7 @@ class Running:
 
     @property
     def run_dir(self) -> Path | None:
-        for record in self._runs.glob("*/run.json"):
+        for record in self._runs.glob("*/instep-run.json"):
             with contextlib.suppress(OSError, ValueError):
                 if json.loads(record.read_text())["pid"] == self.process.pid:
                     return record.parent.resolve()

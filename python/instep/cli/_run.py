@@ -1,0 +1,71 @@
+"""`instep run`: starts ranks as torchrun does, under the supervisor."""
+
+from contextlib import ExitStack
+
+from instep.cli import _output, _policy, _ranks, _rendezvous
+from instep.cli._parser import Options, Syntax, parse
+from instep.launch._environment import World, deal_devices, rank_environment
+from instep.launch._guard import ensure_guard
+from instep.launch._interrupts import interruptible
+from instep.launch._logs import Logs, Stream
+from instep.launch._plan import Command, Plan
+from instep.launch._runs import new_run
+from instep.launch._store import listen
+
+SYNTAX = Syntax(
+    "run",
+    "[flags] SCRIPT [arguments]",
+    "Starts the ranks of SCRIPT on this host, as torchrun does, and says why if they cannot go on. "
+    "Everything after SCRIPT belongs to it.",
+    _policy.OWN_FLAGS,
+    (*_ranks.FLAGS, *_output.FLAGS, *_policy.STOPPING_FLAGS, *_rendezvous.FLAGS),
+)
+
+
+def main(arguments: list[str]) -> int:
+    options = parse(SYNTAX, arguments)
+    with ExitStack() as held:
+        with interruptible():
+            plan = _prepare(options, held)
+        from instep.launch._supervise import supervise  # loads the core, which is now known to exist
+
+        return supervise(plan)
+
+
+def _prepare(options: Options, held: ExitStack) -> Plan:
+    # What can be refused quickly comes before the compiler, and both before a run is recorded.
+    program = _ranks.program_from(options)
+    size = _ranks.size_from(options)
+    argvs = [program.argv(rank) for rank in range(size)]
+    devices = deal_devices(size) if options[_ranks.VIRTUAL_LOCAL_RANK] else None
+    role, signals = options[_ranks.ROLE], options[_policy.SIGNALS]
+    log_rules = _output.log_rules_from(options, role, size)
+    endpoint, rendezvous_id = _rendezvous.rendezvous_from(options)
+    store_socket = held.enter_context(listen(endpoint))
+    guard = ensure_guard()
+    run = held.enter_context(new_run(options[_policy.RUN_DIR]))
+    logs = Logs(log_rules, run, rendezvous_id, size)
+
+    # The ranks get a number, since a name could lead them to an address that we do not listen on.
+    address, port = store_socket.getsockname()[:2]
+    world = World(size, role, rendezvous_id, address, port, signals, devices)
+    commands = [
+        Command(
+            argv,
+            rank_environment(run.id, world, rank, logs.error_file(rank)),
+            stdout=logs.output(rank, Stream.stdout),
+            stderr=logs.output(rank, Stream.stderr),
+        )
+        for rank, argv in enumerate(argvs)
+    ]
+    return Plan(
+        mode="run",
+        commands=commands,
+        run_id=run.id,
+        run_dir=run.directory,
+        guard=guard,
+        policy=_policy.policy_from(options),
+        signals=[number.value for number in signals],
+        shutdown_timeout=options[_policy.SHUTDOWN_TIMEOUT],
+        store_socket=store_socket,
+    )
