@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import harness
 import pytest
+
+import harness
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
