@@ -12,6 +12,7 @@ namespace {
 template <class T, std::size_t N>
 Lanes<T, N> with_default_nan(Lanes<T, N> value) {
   using V = Lanes<T, N>;
+  // NOLINTNEXTLINE(misc-redundant-expression): std::isnan takes no vectors
   return value != value ? splat<V>(static_cast<T>(__builtin_nan(""))) : value;
 }
 

@@ -36,6 +36,7 @@ struct Min : Operation {
   template <class V>
   static V combine(V total, V next) {
     const V least = next < total ? next : total;
+    // NOLINTNEXTLINE(misc-redundant-expression): std::isnan takes no vectors
     return next != next ? next : least;
   }
 };
@@ -44,6 +45,7 @@ struct Max : Operation {
   template <class V>
   static V combine(V total, V next) {
     const V greatest = next > total ? next : total;
+    // NOLINTNEXTLINE(misc-redundant-expression): std::isnan takes no vectors
     return next != next ? next : greatest;
   }
 };
