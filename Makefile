@@ -1,0 +1,75 @@
+# Each target sets up all that it needs. `make` lists them.
+
+# .venv borrows this Python's torch, if it has one.
+PYTHON ?= python3
+# Passed on to pytest, the demo, the benchmarks or the conformance suite.
+ARGS ?=
+PRESETS ?= release asan tsan
+
+IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
+REQUIRE := PYTHON="$(PYTHON)" scripts/require.sh
+CXX_FILES = $(sort $(shell find $(wildcard src tests bench examples) -name '*.[ch]pp' -o -name '*.[ch]'))
+
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+# The package, the C++ tests and the packaging test compile the same core.
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+endif
+
+.PHONY: help demo test test-cpp test-python test-slow test-arm conformance bench lint format develop tools
+# The recipes use all cores themselves, and tests that time things must run alone.
+.NOTPARALLEL:
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-12s %s\n", $$1, $$2}'
+
+demo: develop ## train a real model on two ranks, then show a verdict
+	$(IN_VENV) instep demo $(ARGS)
+
+test: test-cpp test-python ## the C++ tests and the Python tests
+
+test-cpp: tools ## the C++ tests: optimized, under ASan and UBSan, and under TSan
+	@$(REQUIRE) gtest
+	@set -e; export $(IN_VENV); for preset in $(PRESETS); do \
+	  echo "C++ tests: $$preset"; \
+	  cmake --preset $$preset --log-level=WARNING; cmake --build --preset $$preset; ctest --preset $$preset; \
+	done
+
+test-python: develop ## the Python tests, such as ARGS="-k mismatch"
+	$(IN_VENV) python -m pytest $(ARGS)
+
+test-slow: develop ## the Python tests that `make test` leaves out
+	@$(REQUIRE) git
+	$(IN_VENV) python -m pytest -m slow $(ARGS)
+
+test-arm: ## the NEON kernels, under emulation
+	@$(REQUIRE) arm
+	scripts/test-arm.sh
+
+conformance: develop ## PyTorch's own distributed tests, on stock Gloo and on instep
+	$(IN_VENV) python tests/conformance/run.py $(ARGS)
+
+bench: develop ## measure against Gloo, Open MPI and MPICH
+	@$(REQUIRE) mpi benchmark
+	$(IN_VENV) python bench/run.py $(ARGS)
+
+lint: tools ## clang-format, Ruff, mypy and clang-tidy
+	@$(REQUIRE) clang-format clang-tidy mpi gtest benchmark
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	$(IN_VENV) python -m ruff format --check
+	$(IN_VENV) python -m ruff check
+	$(IN_VENV) python -m mypy
+	@echo clang-tidy; $(IN_VENV) python scripts/tidy.py $(filter %.cpp,$(CXX_FILES))
+
+format: tools ## lay out all code, and sort imports
+	@$(REQUIRE) clang-format
+	@clang-format -i $(CXX_FILES)
+	$(IN_VENV) python -m ruff check --select I --fix
+	$(IN_VENV) python -m ruff format
+
+develop: tools ## install this checkout in .venv, or bring it up to date
+	@"$(PYTHON)" scripts/environment.py instep
+
+tools:
+	@$(REQUIRE) compiler python
+	@"$(PYTHON)" scripts/environment.py tools

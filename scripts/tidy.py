@@ -1,0 +1,64 @@
+"""Runs clang-tidy on the given C++ files, on all cores.
+
+It supplies the flags itself, since CMake builds neither the guard nor the MPI benchmark.
+"""
+
+import importlib.util
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+FLAGS = [
+    "-std=c++20",
+    "-Wall",
+    "-Wextra",
+    "-Wshadow",
+    "-Wno-missing-field-initializers",
+    "-Isrc",
+    "-Itests/cpp",
+]
+
+
+def package_includes(name: str) -> Path:
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        sys.exit(f"{sys.executable} has no {name}. Run this through `make lint`.")
+    return Path(spec.origin).parent / "include"
+
+
+def system_includes(file: Path) -> list[Path]:
+    python = Path(sysconfig.get_path("include"))
+    if "guard" in file.parts:
+        torch = package_includes("torch")
+        return [torch, torch / "torch/csrc/api/include", python]
+    if "bindings" in file.parts:
+        return [package_includes("pybind11"), python]
+    if "<mpi.h>" in file.read_text():
+        command = subprocess.run(["mpicxx.mpich", "-show"], check=True, capture_output=True, text=True).stdout
+        return [Path(word[2:]) for word in shlex.split(command) if word.startswith("-I")]
+    return []
+
+
+def is_clean(file: Path) -> bool:
+    flags = FLAGS + [f"-isystem{folder}" for folder in system_includes(file)]
+    result = subprocess.run(["clang-tidy", "--quiet", file, "--", *flags], capture_output=True, text=True)
+    if result.returncode != 0:
+        print(result.stdout + result.stderr, end="", flush=True)
+    return result.returncode == 0
+
+
+def main() -> None:
+    # The guard takes longest, so it must not be left to run alone at the end.
+    files = sorted(map(Path, sys.argv[1:]), key=lambda file: "guard" not in file.parts)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        clean = list(pool.map(is_clean, files))
+    if not all(clean):
+        sys.exit(f"clang-tidy found faults in {clean.count(False)} of {len(files)} files")
+
+
+if __name__ == "__main__":
+    main()
