@@ -1,0 +1,1 @@
+"""`instep demo` and the scripts that it runs."""
