@@ -1,0 +1,94 @@
+"""Turns the launches' figures into ratios, checks them against their targets, and prints them."""
+
+import statistics
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass
+
+
+@dataclass
+class Row(ABC):
+    """`theirs` and `ours` have one figure for each launch; those at one index ran back to back."""
+
+    what: str
+    peer: str
+    theirs: list[float]
+    ours: list[float]
+    target: float
+
+    def medians(self) -> tuple[float, float]:
+        return statistics.median(self.theirs), statistics.median(self.ours)
+
+    def as_json(self) -> dict[str, object]:
+        return asdict(self) | {"value": self.value(), "holds": self.holds()}
+
+    @abstractmethod
+    def value(self) -> float: ...
+
+    @abstractmethod
+    def holds(self) -> bool: ...
+
+
+class Speedup(Row):
+    """Seconds for one call. The target is the least ratio."""
+
+    HEADER = ("", "against", "its time, µs", "instep, µs", "ratio", "range over launches", "target")
+
+    def value(self) -> float:
+        theirs, ours = self.medians()
+        return theirs / ours
+
+    def holds(self) -> bool:
+        return self.value() >= self.target
+
+    def cells(self) -> list[str]:
+        ratios = [theirs / ours for theirs, ours in zip(self.theirs, self.ours, strict=True)]
+        times = [_number(seconds * 1e6) for seconds in self.medians()]
+        spread = f"{_number(min(ratios))} to {_number(max(ratios))}"
+        return [self.what, self.peer, *times, f"{_number(self.value())}x", spread, f"{self.target:g}x"]
+
+
+class CpuShare(Row):
+    """Shares of one core. The target is a ceiling for ours."""
+
+    HEADER = ("", "against", "its share", "instep", "target")
+
+    def value(self) -> float:
+        return self.medians()[1]
+
+    def holds(self) -> bool:
+        return self.value() < self.target
+
+    def cells(self) -> list[str]:
+        return [
+            self.what,
+            self.peer,
+            *(f"{share:.2%}" for share in self.medians()),
+            f"under {self.target:.0%}",
+        ]
+
+
+Table = list[Speedup] | list[CpuShare]
+
+
+def size_name(size: int) -> str:
+    for unit, name in ((2**20, "MiB"), (2**10, "KiB")):
+        if size % unit == 0:
+            return f"{size // unit} {name}"
+    return f"{size} B"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def markdown(tables: dict[str, Table], facts: dict[str, str]) -> str:
+    parts = []
+    for title, rows in tables.items():
+        body = [[*row.cells(), "yes" if row.holds() else "**no**"] for row in rows]
+        parts += [f"### {title}", _table([*rows[0].HEADER, "holds"], body)]
+    parts += ["### Measured on", _table(["", ""], [list(fact) for fact in facts.items()])]
+    return "\n\n".join(parts)
