@@ -2,7 +2,7 @@
 
 # .venv borrows this Python's torch, if it has one.
 PYTHON ?= python3
-# Passed on to pytest, the demo, the benchmarks or the conformance suite.
+# Passed on to pytest, the benchmarks or the conformance suite.
 ARGS ?=
 PRESETS ?= release asan tsan
 
@@ -24,7 +24,7 @@ help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-12s %s\n", $$1, $$2}'
 
 demo: develop ## train a real model on two ranks, then show a verdict
-	$(IN_VENV) instep demo $(ARGS)
+	$(IN_VENV) instep demo
 
 test: test-cpp test-python ## the C++ tests and the Python tests
 

@@ -43,8 +43,11 @@ def system_includes(file: Path) -> list[Path]:
     return []
 
 
-def is_clean(file: Path) -> bool:
+def is_clean(unit: list[Path]) -> bool:
+    """Checks the files as one translation unit."""
+    *included, file = unit
     flags = FLAGS + [f"-isystem{folder}" for folder in system_includes(file)]
+    flags += [f"--include={other}" for other in included]
     result = subprocess.run(["clang-tidy", "--quiet", file, "--", *flags], capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout + result.stderr, end="", flush=True)
@@ -52,12 +55,14 @@ def is_clean(file: Path) -> bool:
 
 
 def main() -> None:
-    # The guard takes longest, so it must not be left to run alone at the end.
-    files = sorted(map(Path, sys.argv[1:]), key=lambda file: "guard" not in file.parts)
+    files = [Path(name) for name in sys.argv[1:]]
+    # torch's headers cost half a minute in each unit, so the guard is one, as in `instep build`.
+    guard = [file for file in files if file.parent.name == "guard"]
+    units = ([guard] if guard else []) + [[file] for file in files if file not in guard]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        clean = list(pool.map(is_clean, files))
+        clean = list(pool.map(is_clean, units))
     if not all(clean):
-        sys.exit(f"clang-tidy found faults in {clean.count(False)} of {len(files)} files")
+        sys.exit(f"clang-tidy found faults in {clean.count(False)} of {len(units)} translation units")
 
 
 if __name__ == "__main__":
