@@ -45,7 +45,7 @@ if(SKBUILD)
   # The guard is compiled on the user's machine, against the user's torch.
   install(DIRECTORY src/instep/guard DESTINATION instep/_source/instep)
   install(DIRECTORY src/instep/os src/instep/journal src/instep/collective src/instep/rank
-          DESTINATION instep/_source/instep FILES_MATCHING PATTERN "*.hpp")
+          DESTINATION instep/_source/instep FILES_MATCHING PATTERN "*.hpp" PATTERN "*.h")
 endif()
 
 if(INSTEP_TESTS)

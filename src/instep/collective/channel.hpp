@@ -20,7 +20,9 @@ struct Frame {
 class Channel {
  public:
   Channel(const Segment& segment, Rank from, Rank to)
-      : state_(&segment.channel(from, to)), data_(segment.channel_data(from, to)), size_(segment.channel_bytes()) {}
+      : state_(&segment.channel(from, to)),
+        data_(segment.channel_data(from, to)),
+        size_(segment.channel_bytes()) {}
 
   // Writes the frame with as much of `data` as fits in one. Returns how much that was, or nothing if the
   // ring is full.

@@ -22,8 +22,9 @@ void Messages::add(Request& request) {
     peer.unsent.push_back({.kind = Frame::Kind::offer, .message = next_message_++, .call = request.call});
     return;
   }
-  const auto offer = std::ranges::find_if(
-      offers_, [&](const Offer& candidate) { return addressed(request, candidate.sender, candidate.frame.call); });
+  const auto offer = std::ranges::find_if(offers_, [&](const Offer& candidate) {
+    return addressed(request, candidate.sender, candidate.frame.call);
+  });
   if (offer == offers_.end()) {
     posted_.push(request);
   } else {
@@ -100,7 +101,8 @@ bool Messages::read_from(Rank rank, RequestQueue& ended) {
     if (auto offered = peer.offered.extract(frame->message)) {
       peer.sending.push_back({offered.mapped(), frame->message, offered.mapped()->message.size()});
     }
-  } else if (Request* recv = posted_.take([&](const Request& r) { return addressed(r, rank, frame->call); })) {
+  } else if (Request* recv =
+                 posted_.take([&](const Request& r) { return addressed(r, rank, frame->call); })) {
     accept(*recv, {rank, *frame});
   } else {
     offers_.push_back({rank, *frame});

@@ -53,9 +53,9 @@ class Messages {
 
   const Segment& segment_;
   Rank rank_;
-  std::vector<Peer> peers_;  // made on first use
-  RequestQueue posted_;      // receives with no offer yet
-  RequestQueue refused_;     // receives too small for their message
+  std::vector<Peer> peers_;   // made on first use
+  RequestQueue posted_;       // receives with no offer yet
+  RequestQueue refused_;      // receives too small for their message
   std::deque<Offer> offers_;  // offers with no receive yet
   std::uint64_t next_message_ = 0;
   std::size_t pending_ = 0;

@@ -46,7 +46,9 @@ class Collect final : public Algorithm {
  public:
   Collect(Place place, Input input) : place_(place), input_(input) {}
 
-  [[nodiscard]] std::size_t rounds() const override { return 1 + pieces_in(input_.size(), place_.chunk_bytes); }
+  [[nodiscard]] std::size_t rounds() const override {
+    return 1 + pieces_in(input_.size(), place_.chunk_bytes);
+  }
   void stage(const Round& round) override;
   void consume(const Round& round) override;
 

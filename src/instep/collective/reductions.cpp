@@ -37,7 +37,10 @@ Reducer::Reducer(journal::DType dtype, journal::ReduceOp op)
 }
 
 AllReduce::AllReduce(Place place, Output data, Reducer reducer, Rank root)
-    : place_(place), data_(data), reducer_(reducer), wants_result_(root == journal::kAnyRank || root == place.rank) {
+    : place_(place),
+      data_(data),
+      reducer_(reducer),
+      wants_result_(root == journal::kAnyRank || root == place.rank) {
   if (data.size() * (place.ranks - 1) > kWholeBytes) {
     const std::size_t even = pieces_in(data.size(), place.ranks * os::kCacheLine) * os::kCacheLine;
     lane_ = std::min(even, place.lane_of(place.chunk_bytes));
@@ -82,7 +85,8 @@ void AllReduce::consume(const Round& round) {
 
 void AllReduce::reduce_whole(const Round& round) {
   if (wants_result_) {
-    fold(round, place_, reducer_, data_, data_.data(), nullptr, [&](Slot& slot) { return slot.data(data_.size()); });
+    fold(round, place_, reducer_, data_, data_.data(), nullptr,
+         [&](Slot& slot) { return slot.data(data_.size()); });
   }
 }
 

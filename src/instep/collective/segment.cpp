@@ -56,7 +56,8 @@ Segment::Segment(const os::Descriptor& memory)
 
 // A receiver's channels lie together, since it polls them all.
 ChannelState& Segment::channel(Rank from, Rank to) const {
-  return memory_.at<ChannelState>(channels_ + (index(to) * index(ranks_) + index(from)) * sizeof(ChannelState));
+  return memory_.at<ChannelState>(channels_ +
+                                  (index(to) * index(ranks_) + index(from)) * sizeof(ChannelState));
 }
 
 std::byte* Segment::channel_data(Rank from, Rank to) const {
@@ -72,7 +73,8 @@ void Segment::depart(Rank rank) const {
 void Segment::break_group(Cause cause) const {
   Cause intact{};
   // Release: pairs with `broken`.
-  header().broken.compare_exchange_strong(intact, cause, std::memory_order_release, std::memory_order_relaxed);
+  header().broken.compare_exchange_strong(intact, cause, std::memory_order_release,
+                                          std::memory_order_relaxed);
   ring_all_but(journal::kAnyRank);
 }
 

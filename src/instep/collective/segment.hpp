@@ -104,7 +104,9 @@ class Segment {
 
   static std::size_t index(Rank rank) { return static_cast<std::size_t>(rank); }
   [[nodiscard]] Header& header() const { return memory_.at<Header>(0); }
-  [[nodiscard]] Seat& seat(Rank rank) const { return memory_.at<Seat>(sizeof(Header) + index(rank) * sizeof(Seat)); }
+  [[nodiscard]] Seat& seat(Rank rank) const {
+    return memory_.at<Seat>(sizeof(Header) + index(rank) * sizeof(Seat));
+  }
 
   os::Mapping memory_;
   int ranks_ = 0;

@@ -1,9 +1,8 @@
 #include "instep/collective/transport.hpp"
 
-#include <pthread.h>
-
-#include <csignal>
 #include <stdexcept>
+
+#include "instep/os/process.hpp"
 
 namespace instep::collective {
 namespace {
@@ -138,7 +137,8 @@ bool Transport::drive_as_caller(Request* own, Done done, os::Time deadline, Slee
   const bool finished = drive(done_or_hand_off, deadline, listener);
   lock.lock();
   add(callers_, -1);
-  Request* claimed = finished ? finished_.take([&](const Request& request) { return &request == own; }) : nullptr;
+  Request* claimed =
+      finished ? finished_.take([&](const Request& request) { return &request == own; }) : nullptr;
   has_finished_.store(!finished_.empty(), kRelaxed);
   wake_worker();
   lock.unlock();
@@ -161,7 +161,8 @@ void Transport::drain(SleepListener* listener) {
 }
 
 bool Transport::worker_needed() const {
-  return !finished_.empty() || (unfinished_.load(kRelaxed) > 0 && callers_.load(kRelaxed) == 0 && !worker_drives_);
+  return !finished_.empty() ||
+         (unfinished_.load(kRelaxed) > 0 && callers_.load(kRelaxed) == 0 && !worker_drives_);
 }
 
 // Called with `queue_mutex_` held.
@@ -178,15 +179,7 @@ void Transport::wake_worker() {
 }
 
 void Transport::work() {
-  pthread_setname_np(pthread_self(), "instep");
-  // The program's signals belong to its own threads.
-  sigset_t signals;
-  sigfillset(&signals);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) {
-    sigdelset(&signals, fault);
-  }
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-
+  os::become_background_thread();
   std::unique_lock lock(queue_mutex_);
   while (true) {
     work_to_do_.wait(lock, [&] { return closed_.load(kRelaxed) || worker_needed(); });
@@ -203,8 +196,12 @@ void Transport::work() {
     } else {
       worker_drives_ = true;
       lock.unlock();
-      drive([&] { return has_finished_.load(kRelaxed) || callers_.load(kRelaxed) > 0 || unfinished_.load(kRelaxed) == 0; },
-            os::kNever, nullptr);
+      drive(
+          [&] {
+            return has_finished_.load(kRelaxed) || callers_.load(kRelaxed) > 0 ||
+                   unfinished_.load(kRelaxed) == 0;
+          },
+          os::kNever, nullptr);
       lock.lock();
       worker_drives_ = false;
     }
@@ -214,7 +211,9 @@ void Transport::work() {
 
 void Transport::close() {
   std::unique_lock lock(queue_mutex_);
-  closed_.store(true, kRelaxed);
+  if (closed_.exchange(true, kRelaxed)) {
+    return;
+  }
   std::vector<std::thread> workers = std::move(workers_);
   lock.unlock();
   work_to_do_.notify_all();
@@ -230,8 +229,14 @@ void Transport::close() {
   }
   lock.unlock();
   for (std::thread& worker : workers) {
-    worker.get_id() == std::this_thread::get_id() ? worker.detach() : worker.join();
+    worker.join();
   }
+}
+
+bool Transport::in_callback() {
+  const std::lock_guard lock(queue_mutex_);
+  return std::ranges::any_of(
+      workers_, [](const std::thread& worker) { return worker.get_id() == std::this_thread::get_id(); });
 }
 
 }  // namespace instep::collective

@@ -46,8 +46,10 @@ class Transport {
 
   // Waits until every collective submitted so far has ended.
   void drain(SleepListener* listener = nullptr);
-  // Fails what is left, tells the peers, and ends the workers.
+  // Fails what is left, tells the peers, and ends the workers, so it is not for a worker to call.
   void close();
+  // Whether this thread is one of the workers.
+  bool in_callback();
 
  private:
   // Each callback that blocks takes a worker. Gloo has two.

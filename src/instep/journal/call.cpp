@@ -102,7 +102,8 @@ std::string describe(const Call& call, Rank root) {
     text.append(" ").append(name_of(call.reduce));
   }
   if (!rule.root.empty()) {
-    text.append(" ").append(rule.root).append(root == kAnyRank ? " any rank" : " rank " + std::to_string(root));
+    text.append(" ").append(rule.root).append(root == kAnyRank ? " any rank"
+                                                               : " rank " + std::to_string(root));
   }
   if (call.point_to_point() && call.parts != 0) {
     text += ", tag " + std::to_string(static_cast<std::int64_t>(call.parts));

@@ -61,7 +61,8 @@ std::uint64_t digest(std::uint64_t seed, std::uint64_t value);
 
 // A rank knows only its own splits of an all_to_all. The balances of all ranks add up to zero if each
 // sends every peer the bytes that the peer expects, and otherwise with a chance of one in 2^64.
-std::uint64_t balance(Rank rank, std::span<const std::uint64_t> sent, std::span<const std::uint64_t> expected);
+std::uint64_t balance(Rank rank, std::span<const std::uint64_t> sent,
+                      std::span<const std::uint64_t> expected);
 
 std::string_view name_of(Op op);
 

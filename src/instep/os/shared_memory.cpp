@@ -13,7 +13,7 @@ Descriptor create_shared_memory(const char* label, std::size_t bytes) {
   return memory;
 }
 
-Mapping::Mapping(const Descriptor& memory, bool inheritable) {
+Mapping::Mapping(const Descriptor& memory) {
   struct stat status {};
   checked(fstat(memory.get(), &status), "measure shared memory");
   size_ = static_cast<std::size_t>(status.st_size);
@@ -22,9 +22,6 @@ Mapping::Mapping(const Descriptor& memory, bool inheritable) {
   data_ = static_cast<std::byte*>(address);
   // A core dump would otherwise touch every page.
   madvise(address, size_, MADV_DONTDUMP);
-  if (!inheritable) {
-    madvise(address, size_, MADV_DONTFORK);
-  }
 }
 
 Mapping::~Mapping() {

@@ -1,4 +1,5 @@
-// Anonymous shared memory. It has no name to leak, needs no room in /dev/shm, and costs nothing until touched.
+// Anonymous shared memory. It has no name to leak, needs no room in /dev/shm, and costs nothing until
+// touched.
 #pragma once
 
 #include <cstddef>
@@ -14,8 +15,7 @@ Descriptor create_shared_memory(const char* label, std::size_t bytes);
 
 class Mapping {
  public:
-  // Maps all of it. A forked child does not inherit the mapping unless `inheritable`.
-  explicit Mapping(const Descriptor& memory, bool inheritable = false);
+  explicit Mapping(const Descriptor& memory);
   Mapping(Mapping&& other) noexcept : data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;

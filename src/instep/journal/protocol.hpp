@@ -1,0 +1,93 @@
+// What a rank and its supervisor say to each other, apart from the journal. Every request gets one reply.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+#include "instep/journal/frames.hpp"
+#include "instep/journal/record.hpp"
+
+namespace instep::journal {
+
+// Names the supervisor's socket in the environment of all that it starts.
+inline constexpr const char* kSupervisorVariable = "_INSTEP_SUPERVISOR";
+inline constexpr int kMaxWorldSize = 16384;
+
+// How a group's CPU tensors travel.
+enum class Route : std::uint8_t {
+  stock,  // untouched, since not every member has a guard, or the user only observes
+  gloo,
+  shared_memory,
+};
+
+// The reply carries the journal and the doorbell.
+struct Hello {
+  std::uint32_t version = 0;
+  Interpreter interpreter;
+  auto fields() { return std::tie(version, interpreter.layout, interpreter.library_folders); }
+};
+
+// Ranks that name one meeting place make one world. The reply is the id of its default group.
+struct Join {
+  std::string meeting_place;
+  Rank rank = 0;
+  std::int32_t size = 0;
+  std::int64_t timeout_ms = 0;  // 0 where the user chose it
+  auto fields() { return std::tie(meeting_place, rank, size, timeout_ms); }
+};
+
+// For a world whose meeting place has been used before, on this host alone. Its store may still hold the
+// old world's keys, or be about to close.
+struct AskReuse {
+  enum class Answer : std::uint8_t { first_use, reused, reused_and_rank_0_is_late };
+
+  GroupId world = GroupId::none;
+  auto fields() { return std::tie(world); }
+};
+
+// Sent by members and others alike. The reply is the group's id, or none for a rank that is no member.
+struct NewGroup {
+  std::string name;
+  std::vector<Rank> members;
+  std::int64_t timeout_ms = 0;  // 0 where the user chose it
+  auto fields() { return std::tie(name, members, timeout_ms); }
+};
+
+// Sent once Gloo has connected the group. The reply is the route, with the segment if it needs one.
+struct AskRoute {
+  GroupId group = GroupId::none;
+  auto fields() { return std::tie(group); }
+};
+
+// An exception is ending the process. The reply says whether a verdict will stand for its traceback.
+struct Raised {
+  enum class Cause : std::uint8_t {
+    own,
+    own_before_echo,  // it came first, and then a collective in a `finally` block failed
+    echo,             // a collective failed because of another rank
+  };
+
+  Cause cause = Cause::own;
+  std::string type;
+  std::string message;
+  std::string traceback;
+  std::string hint;
+  std::string file;
+  std::int32_t line = 0;
+  auto fields() { return std::tie(cause, type, message, traceback, hint, file, line); }
+};
+
+using Request = std::variant<Hello, Join, AskReuse, NewGroup, AskRoute, Raised>;
+
+std::string encode(Request request);
+// Nothing if the bytes are not one whole request.
+std::optional<Request> decode_request(std::string_view bytes);
+
+// Every reply is one number.
+std::string encode_reply(std::uint64_t value);
+std::optional<std::uint64_t> decode_reply(std::string_view bytes);
+
+}  // namespace instep::journal

@@ -1,0 +1,139 @@
+#include "instep/os/process.hpp"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <cstdint>
+#include <cstring>
+
+#include "instep/os/procfs.hpp"
+
+namespace instep::os {
+namespace {
+
+std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (const std::string& text : strings) {
+    pointers.push_back(const_cast<char*>(text.c_str()));
+  }
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+// Runs between fork and exec in a process with threads, so it makes only system calls.
+void prepare_child(const Program& program, pid_t parent) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent) {
+    _exit(1);
+  }
+  if (program.own_session) {
+    setsid();
+  }
+  if (program.expendable) {
+    const Descriptor score(open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC));
+    [[maybe_unused]] const ssize_t best_effort = write(score.get(), "1000", 4);
+  }
+  int stream = STDIN_FILENO;
+  for (const int source : {program.in, program.out, program.err}) {
+    if (source >= 0) {
+      dup2(source, stream);
+      fcntl(stream, F_SETFD, 0);
+    }
+    ++stream;
+  }
+  // Python ignores these two, and an ignored signal would outlive exec.
+  std::signal(SIGPIPE, SIG_DFL);
+  std::signal(SIGXFSZ, SIG_DFL);
+  sigset_t none;
+  sigemptyset(&none);
+  pthread_sigmask(SIG_SETMASK, &none, nullptr);
+}
+
+}  // namespace
+
+pid_t start(const Program& program) {
+  const std::vector<char*> argv = pointers_to(program.argv);
+  const std::vector<char*> environment = pointers_to(program.environment);
+  std::array<int, 2> ends{};
+  checked(pipe2(ends.data(), O_CLOEXEC), "open a pipe");
+  const Descriptor failure(ends[0]);
+  Descriptor report(ends[1]);
+
+  const pid_t parent = getpid();
+  const pid_t child = checked(fork(), "start a process");
+  if (child == 0) {
+    prepare_child(program, parent);
+    execvpe(argv[0], argv.data(), environment.data());
+    const int error = errno;
+    _exit(write(report.get(), &error, sizeof(error)) < 0 ? 126 : 127);
+  }
+  report.close();
+  int error = 0;
+  if (read(failure.get(), &error, sizeof(error)) == sizeof(error)) {
+    waitpid(child, nullptr, 0);
+    throw std::system_error(error, std::generic_category(), "cannot run " + program.argv[0]);
+  }
+  return child;
+}
+
+Descriptor open_process(pid_t pid) { return Descriptor(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
+
+void send_signal(pid_t pid, const Descriptor& handle, int signal) {
+  if (handle) {
+    syscall(SYS_pidfd_send_signal, handle.get(), signal, nullptr, 0);
+  } else {
+    kill(pid, signal);
+  }
+}
+
+std::optional<int> status_of_ended(pid_t pid, const Descriptor& handle) {
+  if (const auto stat = read_stat(pid); stat && stat->state == 'Z') {
+    return stat->exit_status;
+  }
+  // Since Linux 6.15 a pidfd keeps the status after the parent has taken it. Older headers lack the names.
+  struct {
+    std::uint64_t mask = 1U << 3U;  // PIDFD_INFO_EXIT
+    std::array<std::uint32_t, 13> other_fields{};
+    std::int32_t exit_status = 0;
+  } info;
+  static_assert(sizeof(info) == 64);
+  const std::uint64_t wanted = info.mask;
+  if (ioctl(handle.get(), _IOWR(0xFF, 11, decltype(info)), &info) == 0 && (info.mask & wanted) != 0) {
+    return info.exit_status;
+  }
+  return std::nullopt;
+}
+
+std::string signal_name(int signal) {
+  static constexpr auto kNames = std::to_array<const char*>(
+      {"HUP",  "INT",  "QUIT", "ILL",    "TRAP",   "ABRT",  "BUS",  "FPE",  "KILL", "USR1", "SEGV",
+       "USR2", "PIPE", "ALRM", "TERM",   "STKFLT", "CHLD",  "CONT", "STOP", "TSTP", "TTIN", "TTOU",
+       "URG",  "XCPU", "XFSZ", "VTALRM", "PROF",   "WINCH", "IO",   "PWR",  "SYS"});
+  return signal >= 1 && signal <= std::ssize(kNames) ? std::string("SIG") + kNames[signal - 1]
+                                                     : "signal " + std::to_string(signal);
+}
+
+void become_background_thread() {
+  pthread_setname_np(pthread_self(), "instep");
+  sigset_t signals;
+  sigfillset(&signals);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) {
+    sigdelset(&signals, fault);
+  }
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores)
+                                                          : static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+}
+
+}  // namespace instep::os
