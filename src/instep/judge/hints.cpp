@@ -1,0 +1,124 @@
+#include "instep/judge/hints.hpp"
+
+namespace instep::judge {
+namespace {
+
+using journal::Op;
+using journal::Origin;
+
+std::string ordinal(std::uint32_t number) {
+  constexpr std::array kEndings{"th", "st", "nd", "rd"};
+  const bool regular = number % 100 / 10 == 1 || number % 10 > 3;
+  return std::to_string(number) + kEndings.at(regular ? 0 : number % 10);
+}
+
+std::string sentence(std::string text) {
+  text[0] = static_cast<char>(std::toupper(text[0]));
+  return text;
+}
+
+Origin origin_of(const Camp& camp) { return camp.entry->record.origin; }
+
+bool in_forward(const Camp& camp) {
+  return origin_of(camp) == Origin::ddp_buffers || origin_of(camp) == Origin::ddp_buckets;
+}
+
+// Such as "Rank 0 is in its 10th backward pass; rank 1 ran 9".
+std::string count_passes(const Scene& scene, const Entry& gradients, const std::vector<Rank>& ahead,
+                         const std::vector<Rank>& behind) {
+  return sentence(agree(ahead, "is in its ", "are in their ")) + ordinal(gradients.record.backward_passes) +
+         " backward pass; " + name_ranks(behind) + " ran " +
+         std::to_string(scene.ledger.rank(behind[0]).backward_passes);
+}
+
+std::string against_gradients(const Scene& scene, const Camp& gradients, const Camp& other) {
+  const std::string passes = count_passes(scene, *gradients.entry, gradients.ranks, other.ranks);
+  if (scene.ledger.rank(other.ranks[0]).backward_passes >= gradients.entry->record.backward_passes) {
+    return sentence(name_ranks(other.ranks)) +
+           " left this backward pass with gradients still to come, as unused parameters do.\n"
+           "If the model has branches, pass find_unused_parameters=True to DDP.";
+  }
+  if (in_forward(other)) {
+    return passes +
+           " and started another forward pass.\nUnder DDP, no rank may skip a backward pass or run a forward "
+           "pass alone.";
+  }
+  const Op op = other.entry->record.call.op;
+  if (op == Op::barrier || op == Op::monitored_barrier) {
+    return passes +
+           ", so it skipped one, has fewer batches, or is alone in calling this barrier.\n"
+           "Every rank must run the same number of backward passes; for uneven data, use `with "
+           "model.join():`.";
+  }
+  return passes + ".\nEvery rank must make this " + std::string(name_of(op)) +
+         ", even for a metric that only one rank logs, and after the same number of backward passes.";
+}
+
+std::string for_one_operation(const journal::Call& first, const journal::Call& second) {
+  const std::string op(name_of(first.op));
+  if (first.root != second.root) {
+    return "Every rank must name the same root rank in one " + op + ".";
+  }
+  if (first.reduce != second.reduce) {
+    return "Every rank must use the same reduce op in one " + op + ".";
+  }
+  if (first.dtype != second.dtype) {
+    return "The tensors of one " + op + " must have the same dtype on every rank.";
+  }
+  return "The tensors of one " + op + " must have the same numbers of elements on every rank.";
+}
+
+std::string for_pair(const Scene& scene, const Camp& first, const Camp& second) {
+  if (origin_of(first) == Origin::join || origin_of(second) == Origin::join) {
+    return "A rank that has joined stands in only for the models that it joined with.\n"
+           "Put all DDP models in one `Join([...])`, and let no rank skip a backward pass inside it.";
+  }
+  if (origin_of(first) == Origin::ddp_setup) {
+    return origin_of(second) == Origin::ddp_setup
+               ? "The ranks' models differ. DDP needs the same parameters and buffers on every rank."
+               : "Every rank must wrap the same models in DDP, in the same order.";
+  }
+  if (origin_of(first) == Origin::ddp_gradients) {
+    return origin_of(second) == Origin::ddp_gradients
+               ? "The ranks reduce different gradients: their models differ, or they run backward through "
+                 "different models."
+               : against_gradients(scene, first, second);
+  }
+  if (in_forward(first) && (origin_of(second) == Origin::user || origin_of(second) == Origin::objects)) {
+    return sentence(agree(first.ranks, "runs", "run")) +
+           " a forward pass through DDP, which communicates, and " + agree(second.ranks, "does", "do") +
+           " not.\nTo evaluate on one rank, call `model.module(...)`. In training, every rank needs the same "
+           "number of batches.";
+  }
+  const journal::Record& one = first.entry->record;
+  const journal::Record& other = second.entry->record;
+  // On different lines they are most likely different calls that happen to be of one kind.
+  const bool same_call = one.call.op == other.call.op && one.site.line == other.site.line;
+  return same_call && one.origin == Origin::user && other.origin == Origin::user
+             ? for_one_operation(one.call, other.call)
+             : "";
+}
+
+}  // namespace
+
+std::string hint_for_mismatch(const Scene& scene, const std::vector<Camp>& camps) {
+  for (const Camp& first : camps) {
+    for (const Camp& second : camps) {
+      if (std::string hint = &first == &second ? "" : for_pair(scene, first, second); !hint.empty()) {
+        return hint;
+      }
+    }
+  }
+  return "";
+}
+
+std::string hint_for_departure(const Scene& scene, const Need& need, const std::vector<Rank>& gone) {
+  if (need.entry == nullptr || need.entry->record.origin != Origin::ddp_gradients) {
+    return "";
+  }
+  return count_passes(scene, *need.entry, {need.rank}, gone) +
+         ", so it stopped early or has fewer batches.\n"
+         "Decide when to stop on all ranks together; for uneven data, use `with model.join():`.";
+}
+
+}  // namespace instep::judge

@@ -1,0 +1,69 @@
+#include "instep/judge/judge.hpp"
+
+#include "instep/judge/scene.hpp"
+
+namespace instep::judge {
+namespace {
+
+// An exception that came before the rank's collective failed caused the mismatch, as in a `finally` block.
+bool raised_first(const Scene& scene) {
+  return std::ranges::any_of(scene.ranks, [](const RankFacts* facts) {
+    return facts != nullptr && facts->raised &&
+           facts->raised->cause == journal::Raised::Cause::own_before_echo;
+  });
+}
+
+// The rules that need no timeout. An earlier one's evidence is the cause of a later one's.
+std::optional<Finding> find_proof(const Scene& scene) {
+  for (const auto rule : {raised_first(scene) ? find_failure : find_mismatch, find_failure, find_departure,
+                          find_cause_of_echo}) {
+    if (auto finding = rule(scene)) {
+      return finding;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Opinion examine(const Ledger& ledger, std::span<const RankFacts* const> ranks, const Policy& policy,
+                Time now) {
+  const Scene scene(ledger, ranks, now);
+  Opinion opinion;
+  for (const Need& need : scene.needs) {
+    if (now - need.since >= kGrace / 2 && !need.failed && !scene.ended(need.rank)) {
+      opinion.waiting_since = std::max(opinion.waiting_since.value_or(need.since), need.since);
+    }
+  }
+  std::optional<Finding> finding = find_proof(scene);
+  const std::optional<Cycle> cycle = finding || !opinion.waiting_since ? std::nullopt : find_cycle(scene);
+  if (cycle && cycle->proof) {
+    finding = cycle->finding;
+  }
+  if (!finding) {
+    find_stall(scene, policy, cycle, opinion);
+  } else if (now >= finding->ripe_at || std::ranges::all_of(ranks, [](const RankFacts* facts) {
+               return facts == nullptr || facts->ending;
+             })) {
+    opinion.verdict = std::move(finding->verdict);
+  } else {
+    opinion.pending = true;
+  }
+  return opinion;
+}
+
+Verdict describe_warning(const Ledger& ledger, std::span<const RankFacts* const> ranks,
+                         const Ledger::Warning& warning) {
+  const Scene scene(ledger, ranks, warning.second.seen);
+  const auto group = ledger.groups().find(warning.first.record.group);
+  const std::vector<Rank> members =
+      group == ledger.groups().end() ? std::vector<Rank>{} : group->second.members;
+  return {.summary = "warning: " +
+                     name_ranks({std::min(warning.first.rank, warning.second.rank),
+                                 std::max(warning.first.rank, warning.second.rank)}) +
+                     " exchange bytes under different dtypes",
+          .hint = "The bytes are copied as they are, and not converted.",
+          .ranks = {scene.line_of(warning.first, members), scene.line_of(warning.second, members)}};
+}
+
+}  // namespace instep::judge

@@ -1,0 +1,41 @@
+// From one world's calls and its processes' facts to a verdict. It does no I/O, and reads no clock.
+#pragma once
+
+#include <span>
+
+#include "instep/judge/ledger.hpp"
+#include "instep/judge/verdict.hpp"
+
+namespace instep::judge {
+
+// Evidence must be this old. Late ranks can then arrive, so that the minority can be named; a first cause
+// can overtake its echo; and journals that were read one after another show one moment.
+inline constexpr std::chrono::milliseconds kGrace{300};
+
+struct Policy {
+  Duration stall_notice = std::chrono::seconds(30);
+  std::optional<Duration> stall_timeout;  // by default the group's timeout; zero is never
+};
+
+// For a wait that proves nothing. `about.kind` is the verdict that it will become if nothing changes.
+struct Notice {
+  Verdict about;
+  Time since;  // when the wait began, which tells one notice from the next
+};
+
+struct Opinion {
+  std::optional<Verdict> verdict;
+  std::optional<Notice> notice;
+  bool pending = false;  // there is evidence for a verdict, but it is not old enough
+  // When the youngest wait of some length began. Facts sampled since then are worth having.
+  std::optional<Time> waiting_since;
+};
+
+// `ranks` has an entry for each rank of the ledger; it is null where no process is known.
+Opinion examine(const Ledger& ledger, std::span<const RankFacts* const> ranks, const Policy& policy,
+                Time now);
+
+Verdict describe_warning(const Ledger& ledger, std::span<const RankFacts* const> ranks,
+                         const Ledger::Warning& warning);
+
+}  // namespace instep::judge

@@ -1,0 +1,223 @@
+#include "instep/judge/ledger.hpp"
+
+#include <numeric>
+
+namespace instep::judge {
+
+using journal::Agreement;
+using journal::kAnyRank;
+using journal::Op;
+using Kind = journal::Record::Kind;
+
+const Entry* Group::next_receive(const Mailbox& mailbox, Rank sender) {
+  const auto found = std::ranges::find_if(
+      mailbox.receives, [&](const Entry& recv) { return recv.source == sender || recv.source == kAnyRank; });
+  return found == mailbox.receives.end() ? nullptr : &*found;
+}
+
+std::vector<Rank> Group::missing_for(const Entry& entry) const {
+  const journal::Call& call = entry.record.call;
+  std::vector<Rank> missing;
+  if (!call.point_to_point()) {
+    const Lane& lane = lanes[static_cast<std::size_t>(entry.record.lane)];
+    for (std::size_t place = 0; place < members.size(); ++place) {
+      if (lane.matched + lane.open[place].size() < entry.number) {
+        missing.push_back(members[place]);
+      }
+    }
+    return missing;
+  }
+  // Which send a recv from any rank meets is the transport's choice, so every candidate counts as met.
+  const Rank self = places.at(entry.rank);
+  const Mailbox& mailbox = mailboxes.at({call.op == Op::send ? call.root : self, call.parts});
+  if (call.op == Op::send) {
+    return next_receive(mailbox, self) != nullptr ? missing : std::vector{members[call.root]};
+  }
+  if (entry.source != kAnyRank) {
+    return mailbox.sends.contains(entry.source) ? missing : std::vector{members[entry.source]};
+  }
+  if (mailbox.sends.empty()) {
+    std::ranges::copy_if(members, std::back_inserter(missing),
+                         [&](Rank member) { return member != entry.rank; });
+  }
+  return missing;
+}
+
+Ledger::Ledger(int size, GroupId default_group, std::optional<Duration> timeout)
+    : ranks_(size), default_group_(default_group) {
+  std::vector<Rank> everyone(size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  add_group(default_group, "", std::move(everyone), timeout);
+}
+
+void Ledger::add_group(GroupId id, std::string name, std::vector<Rank> members,
+                       std::optional<Duration> timeout) {
+  Group& group =
+      groups_[id] = {.id = id, .name = std::move(name), .members = std::move(members), .timeout = timeout};
+  for (Rank place = 0; place < std::ssize(group.members); ++place) {
+    group.places[group.members[place]] = place;
+  }
+  for (Group::Lane& lane : group.lanes) {
+    lane.open.resize(group.members.size());
+  }
+}
+
+void Ledger::note_new_group(Rank rank, const std::vector<Rank>& members) {
+  constexpr std::size_t kRemembered = 4096;
+  if (auto& made = ranks_.at(rank).groups_made; made.size() < kRemembered) {
+    made.push_back(std::accumulate(members.begin(), members.end(), std::uint64_t{0}, journal::digest));
+  }
+}
+
+void Ledger::apply(Rank rank, Serial serial, const journal::Record& record, Time now) {
+  RankState& state = ranks_.at(rank);
+  if (record.kind == Kind::wait_ended) {
+    state.waits.erase(record.thread);
+    return;
+  }
+  const auto found = groups_.find(record.group);
+  if (found == groups_.end() || !found->second.places.contains(rank) || record.lane > journal::Lane::device) {
+    return;
+  }
+  Group& group = found->second;
+  switch (record.kind) {
+    case Kind::call:
+      state.backward_passes = std::max(state.backward_passes, record.backward_passes);
+      if (group.followed) {
+        const Entry entry{.rank = rank, .serial = serial, .record = record, .seen = now};
+        record.call.point_to_point() ? add_message(group, entry) : add_collective(group, entry);
+      }
+      // Ranks on other hosts never show their calls here, and nobody may be made to wait for that.
+      if (state.open_calls >= kMaxOpenCalls / 2 &&
+          std::ranges::any_of(group.members, [&](Rank member) { return !ranks_[member].joined; })) {
+        stop_following(group);
+      }
+      break;
+    case Kind::wait_began:
+    case Kind::drain_began:
+      state.waits[record.thread] = {record, now};
+      break;
+    case Kind::withdrawn:
+      stop_following(group);
+      break;
+    case Kind::closed:
+      close(group, rank, record, now);
+      break;
+    default:
+      amend(group, rank, record);
+  }
+}
+
+bool Ledger::agree(const Entry& first, const Entry& second) {
+  const Agreement agreement = compare(first.record.call, second.record.call);
+  if (agreement == Agreement::other_dtype &&
+      warned_lines_.emplace(first.record.call.op, first.record.site.line).second) {
+    warnings_.emplace_back(first, second);
+  }
+  return agreement != Agreement::mismatch;
+}
+
+void Ledger::add_collective(Group& group, Entry entry) {
+  Group::Lane& lane = group.lanes[static_cast<std::size_t>(entry.record.lane)];
+  std::deque<Entry>& queue = lane.open[group.places.at(entry.rank)];
+  entry.number = lane.matched + queue.size() + 1;
+  queue.push_back(entry);
+  ++ranks_[entry.rank].open_calls;
+  if (queue.size() > 1 || ++lane.arrived < lane.open.size()) {
+    return;
+  }
+  // Calls that do not match stay open for good, as the judge's evidence.
+  const Entry& first = lane.open[0].front();
+  std::uint64_t balance = 0;
+  for (const std::deque<Entry>& other : lane.open) {
+    balance += other.front().record.call.parts;
+    if (other.front().record.call != first.record.call && !agree(first, other.front())) {
+      return;
+    }
+  }
+  if (first.record.call.op == Op::all_to_all && balance != 0) {
+    return;
+  }
+  ++lane.matched;
+  for (std::deque<Entry>& other : lane.open) {
+    --ranks_[other.front().rank].open_calls;
+    other.pop_front();
+    lane.arrived -= other.empty() ? 1 : 0;
+  }
+}
+
+void Ledger::add_message(Group& group, Entry entry) {
+  const journal::Call& call = entry.record.call;
+  const bool send = call.op == Op::send;
+  if (call.root >= std::ssize(group.members) || call.root < (send ? 0 : kAnyRank)) {
+    return;
+  }
+  const Rank self = group.places.at(entry.rank);
+  const std::pair key{send ? call.root : self, call.parts};
+  entry.source = call.root;
+  Group::Mailbox& mailbox = group.mailboxes[key];
+  (send ? mailbox.sends[self] : mailbox.receives).push_back(entry);
+  ++ranks_[entry.rank].open_calls;
+  pair_messages(group, key);
+}
+
+void Ledger::pair_messages(Group& group, std::pair<Rank, std::uint64_t> key) {
+  Group::Mailbox& mailbox = group.mailboxes.at(key);
+  for (auto& [sender, sends] : mailbox.sends) {
+    while (!sends.empty()) {
+      const Entry* recv = Group::next_receive(mailbox, sender);
+      if (recv == nullptr || recv->source == kAnyRank || !agree(sends.front(), *recv)) {
+        break;
+      }
+      --ranks_[recv->rank].open_calls;
+      --ranks_[sends.front().rank].open_calls;
+      mailbox.receives.erase(std::ranges::find(mailbox.receives, recv->serial, &Entry::serial));
+      sends.pop_front();
+    }
+  }
+  std::erase_if(mailbox.sends, [](const auto& sends) { return sends.second.empty(); });
+  if (mailbox.sends.empty() && mailbox.receives.empty()) {
+    group.mailboxes.erase(key);
+  }
+}
+
+void Ledger::amend(Group& group, Rank rank, const journal::Record& record) {
+  Entry* subject = nullptr;
+  Group::each_entry(group, [&](Entry& entry) {
+    subject = entry.rank == rank && entry.serial == record.subject ? &entry : subject;
+  });
+  if (record.kind == Kind::timed_out) {
+    if (subject != nullptr && !expiry_) {
+      expiry_ = {*subject, group.members, group.missing_for(*subject)};
+    }
+    stop_following(group);
+  } else if (subject != nullptr && record.kind == Kind::wait_failed) {
+    subject->failed = record.site;
+  } else if (subject != nullptr && record.kind == Kind::received && subject->record.call.op == Op::recv &&
+             record.call.root >= 0 && record.call.root < std::ssize(group.members)) {
+    subject->source = record.call.root;
+    pair_messages(group, {group.places.at(rank), subject->record.call.parts});
+  }
+}
+
+void Ledger::close(Group& group, Rank rank, const journal::Record& record, Time now) {
+  group.closed.try_emplace(rank, Closing{record, now});
+  bool open_calls = false;
+  if (group.closed.size() == group.members.size() && group.id != default_group_) {
+    Group::each_entry(group, [&](const Entry&) { open_calls = true; });
+    if (!open_calls) {
+      groups_.erase(GroupId{group.id});
+    }
+  }
+}
+
+void Ledger::stop_following(Group& group) {
+  Group::each_entry(group, [&](const Entry& entry) { --ranks_[entry.rank].open_calls; });
+  for (Group::Lane& lane : group.lanes) {
+    lane = {.open = std::vector<std::deque<Entry>>(group.members.size())};
+  }
+  group.mailboxes.clear();
+  group.followed = false;
+}
+
+}  // namespace instep::judge

@@ -1,0 +1,134 @@
+// Matches one world's calls across its ranks. It keeps only those that are still open, and the waits.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "instep/judge/facts.hpp"
+
+namespace instep::judge {
+
+using journal::GroupId;
+using journal::Serial;
+
+struct Entry {
+  Rank rank = 0;  // as the user numbers it
+  Serial serial{};
+  journal::Record record;
+  Time seen;
+  std::uint64_t number = 0;             // of a collective in its lane, from 1
+  std::optional<journal::Site> failed;  // where a wait for it raised
+  Rank source = journal::kAnyRank;      // of a recv, within the group, once it is known
+};
+
+struct Wait {
+  journal::Record record;
+  Time since;
+};
+
+struct Closing {
+  journal::Record record;
+  Time at;
+};
+
+struct Group {
+  struct Lane {
+    std::vector<std::deque<Entry>> open;  // for each member
+    std::uint64_t matched = 0;
+    std::size_t arrived = 0;  // members with an open call
+  };
+  // The sends and receives with one receiver and one tag.
+  struct Mailbox {
+    std::deque<Entry> receives;
+    std::map<Rank, std::deque<Entry>> sends;
+  };
+
+  GroupId id = GroupId::none;
+  std::string name;
+  std::vector<Rank> members;
+  std::map<Rank, Rank> places;      // each member's index in `members`
+  std::optional<Duration> timeout;  // unset where the user chose it, since the ranks then keep it themselves
+  std::array<Lane, 3> lanes;
+  std::map<std::pair<Rank, std::uint64_t>, Mailbox> mailboxes;
+  std::map<Rank, Closing> closed;
+  bool followed = true;  // false once its numbers can no longer be trusted
+
+  // The ranks that have yet to make their side of the call. One is enough for a recv from any rank.
+  [[nodiscard]] std::vector<Rank> missing_for(const Entry& entry) const;
+  // The oldest recv that the sender's next message could meet.
+  static const Entry* next_receive(const Mailbox& mailbox, Rank sender);
+
+  // `Self` is Group, const or not.
+  template <typename Self, typename Visit>
+  static void each_entry(Self& group, Visit visit) {
+    for (auto& lane : group.lanes) {
+      for (auto& queue : lane.open) {
+        std::for_each(queue.begin(), queue.end(), std::ref(visit));
+      }
+    }
+    for (auto& [key, mailbox] : group.mailboxes) {
+      std::for_each(mailbox.receives.begin(), mailbox.receives.end(), std::ref(visit));
+      for (auto& [sender, queue] : mailbox.sends) {
+        std::for_each(queue.begin(), queue.end(), std::ref(visit));
+      }
+    }
+  }
+};
+
+class Ledger {
+ public:
+  // With this many calls open, a rank's next call waits.
+  static constexpr std::size_t kMaxOpenCalls = 65536;
+
+  struct RankState {
+    bool joined = false;
+    std::size_t open_calls = 0;
+    std::map<std::int32_t, Wait> waits;      // by thread
+    std::vector<std::uint64_t> groups_made;  // a digest of each new_group's members, in order
+    std::uint32_t backward_passes = 0;
+  };
+  // A call that passed the timeout that the user had set.
+  struct Expiry {
+    Entry entry;
+    std::vector<Rank> members;
+    std::vector<Rank> missing;
+  };
+  // Two calls that moved the same bytes under different dtypes.
+  using Warning = std::pair<Entry, Entry>;
+
+  Ledger(int size, GroupId default_group, std::optional<Duration> timeout);
+
+  void join(Rank rank) { ranks_.at(rank).joined = true; }
+  void add_group(GroupId id, std::string name, std::vector<Rank> members, std::optional<Duration> timeout);
+  void note_new_group(Rank rank, const std::vector<Rank>& members);
+  void apply(Rank rank, Serial serial, const journal::Record& record, Time now);
+  std::vector<Warning> take_warnings() { return std::exchange(warnings_, {}); }
+
+  [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
+  [[nodiscard]] const RankState& rank(Rank rank) const { return ranks_[rank]; }
+  [[nodiscard]] const std::map<GroupId, Group>& groups() const { return groups_; }
+  [[nodiscard]] const Group& default_group() const { return groups_.at(default_group_); }
+  [[nodiscard]] const std::optional<Expiry>& expiry() const { return expiry_; }
+
+ private:
+  void add_collective(Group& group, Entry entry);
+  void add_message(Group& group, Entry entry);
+  void pair_messages(Group& group, std::pair<Rank, std::uint64_t> key);
+  void amend(Group& group, Rank rank, const journal::Record& record);
+  void close(Group& group, Rank rank, const journal::Record& record, Time now);
+  void stop_following(Group& group);
+  bool agree(const Entry& first, const Entry& second);
+
+  std::vector<RankState> ranks_;
+  GroupId default_group_;
+  std::map<GroupId, Group> groups_;
+  std::optional<Expiry> expiry_;
+  std::vector<Warning> warnings_;
+  std::set<std::pair<journal::Op, std::uint32_t>> warned_lines_;
+};
+
+}  // namespace instep::judge

@@ -1,0 +1,251 @@
+#include "instep/judge/scene.hpp"
+
+#include "instep/os/process.hpp"
+
+namespace instep::judge {
+namespace {
+
+using journal::Origin;
+
+std::string_view purpose_of(Origin origin) {
+  constexpr auto kPurposes =
+      std::to_array<std::string_view>({"", ", DDP set-up", ", DDP buffers", ", DDP bucket order",
+                                       ", DDP gradients", ", join", ", Python objects"});
+  return kPurposes[static_cast<std::size_t>(origin) % kPurposes.size()];
+}
+
+Need need_for(const Group& group, const Entry& entry) {
+  return {.rank = entry.rank,
+          .group = &group,
+          .entry = &entry,
+          .missing = group.missing_for(entry),
+          .since = entry.seen,
+          .site = entry.failed.value_or(entry.record.site),
+          .thread = entry.record.thread,
+          .failed = entry.failed.has_value()};
+}
+
+}  // namespace
+
+Scene::Scene(const Ledger& of, std::span<const RankFacts* const> known, Time at)
+    : ledger(of), ranks(known), now(at) {
+  for (Rank rank = 0; rank < ledger.size(); ++rank) {
+    add_waits(rank);
+  }
+  for (const auto& [id, group] : ledger.groups()) {
+    add_unseen_waits(group);
+  }
+}
+
+void Scene::add_waits(Rank rank) {
+  for (const auto& [id, wait] : ledger.rank(rank).waits) {
+    const auto group = ledger.groups().find(wait.record.group);
+    if (group == ledger.groups().end()) {
+      continue;
+    }
+    const bool draining = wait.record.kind == journal::Record::Kind::drain_began;
+    Need need{.rank = rank, .group = &group->second};
+    const Entry* subject = nullptr;
+    Group::each_entry(group->second, [&](const Entry& entry) {
+      const bool drained =
+          draining && !entry.record.call.point_to_point() && entry.record.lane == journal::Lane::cpu;
+      subject =
+          entry.rank == rank && (draining ? drained : entry.serial == wait.record.subject) ? &entry : subject;
+    });
+    need = subject == nullptr ? need : need_for(group->second, *subject);
+    need.since = wait.since;
+    need.site = wait.record.site.file != 0 ? wait.record.site : need.site;
+    need.thread = id;
+    need.asleep = true;
+    need.draining = draining;
+    if (wait.record.timeout_ms != 0) {
+      need.timeout = std::chrono::milliseconds(wait.record.timeout_ms);
+    }
+    needs.push_back(need);
+  }
+}
+
+// DDP and device streams wait where the guard cannot see it, and a wait that has raised is over.
+void Scene::add_unseen_waits(const Group& group) {
+  std::set<Rank> covered;
+  Group::each_entry(group, [&](const Entry& entry) {
+    const RankFacts* rank = facts(entry.rank);
+    const bool held = rank != nullptr && rank->held_thread != 0;
+    if (!(entry.record.blocking || entry.failed || held || echoed(entry.rank))) {
+      return;
+    }
+    // A rank's later collectives in a group add nothing to its first.
+    if ((!entry.record.call.point_to_point() || held) && !covered.insert(entry.rank).second &&
+        !entry.failed) {
+      return;
+    }
+    Need need = need_for(group, entry);
+    if (held) {
+      need.thread = rank->held_thread;
+      need.since = rank->held_since;
+      need.asleep = need.journal_full = true;
+    } else if (const ThreadFacts* caller = thread(entry.rank, need.thread);
+               caller != nullptr && entry.record.origin == Origin::ddp_gradients &&
+               rank->sampled_at > entry.seen) {
+      need.asleep = caller->blocked && !caller->stack.empty() &&
+                    caller->stack[0].function == "_engine_run_backward" && rank->measured && !rank->working;
+    }
+    if (std::ranges::find(needs, &entry, &Need::entry) == needs.end()) {
+      needs.push_back(std::move(need));
+    }
+  });
+}
+
+bool Scene::echoed(Rank rank) const {
+  return facts(rank) != nullptr && facts(rank)->raised &&
+         facts(rank)->raised->cause == journal::Raised::Cause::echo;
+}
+
+const Need* Scene::first_need(Rank rank) const {
+  const auto found = std::ranges::find(needs, rank, &Need::rank);
+  return found == needs.end() ? nullptr : &*found;
+}
+
+const ThreadFacts* Scene::thread(Rank rank, std::int32_t id) const {
+  if (facts(rank) == nullptr) {
+    return nullptr;
+  }
+  const auto found = std::ranges::find(facts(rank)->threads, id, &ThreadFacts::id);
+  return found == facts(rank)->threads.end() ? nullptr : &*found;
+}
+
+bool Scene::working(Rank rank) const { return facts(rank) != nullptr && facts(rank)->working; }
+
+std::string Scene::name(const Group& group) const {
+  return &group == &ledger.default_group()
+             ? "default group"
+             : "group " + printable(group.name, 8) + " of " + name_ranks(group.members);
+}
+
+RankLine Scene::line_at(Rank rank, std::string doing, journal::Site site) const {
+  if (facts(rank) == nullptr || site.file == 0 || site.file > facts(rank)->files.size()) {
+    return {rank, std::move(doing)};
+  }
+  return {rank, std::move(doing), facts(rank)->files[site.file - 1], static_cast<int>(site.line)};
+}
+
+RankLine Scene::line_in(Rank rank, std::string doing, const ThreadFacts* thread) const {
+  const journal::Frame* frame =
+      thread == nullptr ? nullptr : facts(rank)->interpreter.users_frame(thread->stack);
+  return frame == nullptr ? RankLine{rank, std::move(doing)}
+                          : RankLine{rank, std::move(doing), frame->file, frame->line};
+}
+
+RankLine Scene::line_of(const Entry& entry, const std::vector<Rank>& members) const {
+  const Rank root = entry.record.call.root;
+  std::string doing =
+      describe(entry.record.call, root >= 0 && root < std::ssize(members) ? members[root] : root);
+  return line_at(entry.rank, doing.append(purpose_of(entry.record.origin)), entry.record.site);
+}
+
+RankLine Scene::line_of(const Need& need) const {
+  std::string doing = need.entry == nullptr ? "waits for a call that all have made"
+                                            : line_of(*need.entry, need.group->members).doing;
+  if (need.group != &ledger.default_group()) {
+    doing += " (" + name(*need.group) + ")";
+  }
+  if (need.journal_full) {
+    return line_in(need.rank, "has too many calls open, first " + doing, thread(need.rank, need.thread));
+  }
+  return line_at(need.rank, need.draining ? "destroys the group, after " + doing : doing, need.site);
+}
+
+RankLine Scene::line_of_ending(Rank rank, const RankFacts& rank_facts) const {
+  const std::string doing =
+      rank_facts.ending ? describe(*rank_facts.ending, rank_facts.exiting.has_value()) : "exiting";
+  if (rank_facts.crashed_thread != 0) {
+    const RankLine own = line_in(rank, doing, thread(rank, rank_facts.crashed_thread));
+    return own.file.empty() ? line_in(rank, doing, thread(rank, rank_facts.pid)) : own;
+  }
+  const Need* need = first_need(rank);
+  return line_at(rank, doing, rank_facts.exiting.value_or(need != nullptr ? need->site : journal::Site{}));
+}
+
+RankLine Scene::line_of(Rank rank) const {
+  const RankFacts* known = facts(rank);
+  if (known == nullptr) {
+    return {rank, "has not joined"};
+  }
+  if (known->raised && !echoed(rank)) {
+    return {rank, "raised " + known->raised->type, known->raised->file, known->raised->line};
+  }
+  if (const Need* need = first_need(rank); need != nullptr && known->crashed_thread == 0 && !known->stopped) {
+    return line_of(*need);
+  }
+  if (known->raised) {
+    return {rank, "its collective failed", known->raised->file, known->raised->line};
+  }
+  const auto& closed = ledger.default_group().closed;
+  if (const auto closing = closed.find(rank);
+      closing != closed.end() && ledger.rank(rank).joined && !closing->second.record.at_exit) {
+    return line_at(rank, "destroyed the group", closing->second.record.site);
+  }
+  if (known->ending || known->exiting) {
+    return line_of_ending(rank, *known);
+  }
+  const ThreadFacts* main = thread(rank, known->pid);
+  std::string doing = working(rank) ? "working" : "idle";
+  if (known->stopped) {
+    doing = "stopped by a signal";
+  } else if (main != nullptr && has_frame(*main, "utils/data/dataloader.py", "_try_get_data")) {
+    doing = "waits for data";
+  } else if (!known->measured) {
+    doing = "in no collective";
+  }
+  return line_in(rank, doing, main);
+}
+
+std::vector<RankLine> Scene::lines(const std::vector<RankLine>& given) const {
+  std::vector<RankLine> all(ledger.size(), RankLine{-1});
+  for (const RankLine& line : given) {
+    all[line.rank] = line;
+  }
+  for (Rank rank = 0; rank < ledger.size(); ++rank) {
+    all[rank] = all[rank].rank == rank ? all[rank] : line_of(rank);
+  }
+  return all;
+}
+
+bool has_frame(const ThreadFacts& thread, std::string_view file_end, std::string_view function) {
+  return std::ranges::any_of(thread.stack, [&](const journal::Frame& frame) {
+    return frame.file.ends_with(file_end) && (function.empty() || frame.function == function);
+  });
+}
+
+std::string describe(const Ending& ending, bool noted_exit) {
+  if (ending.signal) {
+    return "killed by " + os::signal_name(*ending.signal);
+  }
+  if (ending.status.value_or(0) != 0) {
+    return "exited with status " + std::to_string(ending.status.value_or(0));
+  }
+  return ending.status || noted_exit ? "exited" : "vanished";
+}
+
+std::string describe(Duration duration) {
+  const auto seconds = std::chrono::round<std::chrono::seconds>(duration).count();
+  return seconds < 120 ? std::to_string(std::max<std::int64_t>(1, seconds)) + " s"
+                       : std::to_string(seconds / 60) + " min";
+}
+
+std::vector<Rank> minority_of(const std::vector<std::vector<Rank>>& camps, std::size_t unheard) {
+  const auto largest = std::ranges::max_element(camps, {}, &std::vector<Rank>::size);
+  std::vector<Rank> rest;
+  for (auto camp = camps.begin(); camp != camps.end(); ++camp) {
+    if (camp != largest) {
+      if (camp->size() + unheard >= largest->size()) {
+        return {};
+      }
+      rest.insert(rest.end(), camp->begin(), camp->end());
+    }
+  }
+  std::ranges::sort(rest);
+  return rest;
+}
+
+}  // namespace instep::judge

@@ -1,0 +1,93 @@
+// One moment of a world, arranged for the judge's rules: who waits for whom, and what each rank is doing.
+#pragma once
+
+#include "instep/judge/judge.hpp"
+
+namespace instep::judge {
+
+// A thread that needs a call to finish.
+struct Need {
+  Rank rank = 0;
+  const Group* group = nullptr;
+  const Entry* entry = nullptr;  // null if all ranks have made the call, or the journal is full
+  std::vector<Rank> missing;
+  Time since;
+  journal::Site site;
+  std::int32_t thread = 0;
+  std::optional<Duration> timeout;  // that the user set, and the program may catch
+  bool asleep = false;              // known to be; otherwise the thread may still be running ahead
+  bool failed = false;              // its wait has raised
+  bool draining = false;            // it only wants to destroy the group
+  bool journal_full = false;
+
+  [[nodiscard]] bool any_one_will_do() const {
+    return entry != nullptr && entry->record.call.op == journal::Op::recv &&
+           entry->source == journal::kAnyRank;
+  }
+};
+
+// A verdict, and from when it may be given.
+struct Finding {
+  Verdict verdict;
+  Time ripe_at;
+};
+
+class Scene {
+ public:
+  Scene(const Ledger& of, std::span<const RankFacts* const> known, Time at);
+
+  [[nodiscard]] const RankFacts* facts(Rank rank) const { return ranks[rank]; }
+  [[nodiscard]] bool ended(Rank rank) const { return facts(rank) != nullptr && facts(rank)->ending; }
+  [[nodiscard]] bool echoed(Rank rank) const;
+  [[nodiscard]] const Need* first_need(Rank rank) const;
+  [[nodiscard]] const ThreadFacts* thread(Rank rank, std::int32_t id) const;
+  [[nodiscard]] bool working(Rank rank) const;
+
+  // Such as "default group", or "group of ranks 1 and 2".
+  [[nodiscard]] std::string name(const Group& group) const;
+  [[nodiscard]] RankLine line_at(Rank rank, std::string doing, journal::Site site) const;
+  [[nodiscard]] RankLine line_in(Rank rank, std::string doing, const ThreadFacts* thread) const;
+  [[nodiscard]] RankLine line_of(const Entry& entry, const std::vector<Rank>& members) const;
+  [[nodiscard]] RankLine line_of_ending(Rank rank, const RankFacts& rank_facts) const;
+  // A line for each rank: the one in `given`, or else what the rank is doing.
+  [[nodiscard]] std::vector<RankLine> lines(const std::vector<RankLine>& given = {}) const;
+
+  const Ledger& ledger;
+  std::span<const RankFacts* const> ranks;
+  Time now;
+  std::vector<Need> needs;  // those of sleeping threads first
+
+ private:
+  void add_waits(Rank rank);
+  void add_unseen_waits(const Group& group);
+  [[nodiscard]] RankLine line_of(const Need& need) const;
+  [[nodiscard]] RankLine line_of(Rank rank) const;
+};
+
+bool has_frame(const ThreadFacts& thread, std::string_view file_end, std::string_view function = "");
+// Such as "killed by SIGKILL", "exited with status 3" or "vanished".
+std::string describe(const Ending& ending, bool noted_exit);
+std::string describe(Duration duration);
+// The ranks outside the largest camp, if the `unheard` ranks could not change which that is.
+std::vector<Rank> minority_of(const std::vector<std::vector<Rank>>& camps, std::size_t unheard = 0);
+// Picks the word for one rank or for several.
+inline std::string agree(const std::vector<Rank>& ranks, const char* one, const char* several) {
+  return name_ranks(ranks) + " " + (ranks.size() == 1 ? one : several);
+}
+
+// The rules, each in its own file.
+std::optional<Finding> find_mismatch(const Scene& scene);
+std::optional<Finding> find_failure(const Scene& scene);
+std::optional<Finding> find_departure(const Scene& scene);
+std::optional<Finding> find_cause_of_echo(const Scene& scene);
+
+struct Cycle {
+  Finding finding;
+  bool proof = false;
+  bool suspicious = false;  // worth a notice at once
+};
+std::optional<Cycle> find_cycle(const Scene& scene);
+void find_stall(const Scene& scene, const Policy& policy, const std::optional<Cycle>& cycle,
+                Opinion& opinion);
+
+}  // namespace instep::judge

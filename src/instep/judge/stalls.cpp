@@ -1,0 +1,141 @@
+// Waits that prove nothing: first a notice, and a verdict only when the stall timeout has passed.
+
+#include "instep/judge/scene.hpp"
+
+namespace instep::judge {
+namespace {
+
+// A rank that makes progress is waited for this many times as long.
+constexpr int kPatienceWithProgress = 10;
+
+bool waits(const Scene& scene, const Need& need) { return !need.failed && !scene.ended(need.rank); }
+
+// Those at the end of the chain of waits: the ranks that are awaited, and await nobody.
+std::vector<Rank> blockers_of(const Scene& scene, const Need& need) {
+  // Once all have made a call, any member may be the one that does not move its data.
+  std::vector<Rank> queue = need.missing.empty() ? need.group->members : need.missing;
+  std::set<Rank> seen{need.rank};
+  std::set<Rank> blockers;
+  while (!queue.empty()) {
+    const Rank rank = queue.back();
+    queue.pop_back();
+    if (!seen.insert(rank).second) {
+      continue;
+    }
+    const Need* own = scene.first_need(rank);
+    const bool stopped = scene.facts(rank) != nullptr && scene.facts(rank)->stopped;
+    if (own != nullptr && waits(scene, *own) && !stopped && (!own->missing.empty() || need.missing.empty())) {
+      queue.insert(queue.end(), own->missing.begin(), own->missing.end());
+    } else if (!need.missing.empty() || stopped) {
+      blockers.insert(rank);
+    }
+  }
+  return {blockers.begin(), blockers.end()};
+}
+
+bool in_debugger(const RankFacts& facts) {
+  return std::ranges::any_of(facts.threads, [](const ThreadFacts& thread) {
+    return has_frame(thread, "/pdb.py") || has_frame(thread, "/bdb.py") ||
+           has_frame(thread, "/pydevd.py", "do_wait_suspend");
+  });
+}
+
+std::string hint_about_loader(const Scene& scene, Rank rank) {
+  const ThreadFacts* main =
+      scene.facts(rank) == nullptr ? nullptr : scene.thread(rank, scene.facts(rank)->pid);
+  if (main == nullptr || !has_frame(*main, "utils/data/dataloader.py", "_try_get_data")) {
+    return "";
+  }
+  for (const ThreadFacts& child : scene.facts(rank)->children) {
+    if (has_frame(child, "utils/data/_utils/fetch.py")) {
+      const RankLine at = scene.line_in(rank, "", &child);
+      return "The loader worker of " + name_ranks({rank}) + " (pid " + std::to_string(child.id) + ") is " +
+             (scene.working(rank) ? "busy" : "stuck") +
+             (at.file.empty() ? "" : " at " + at.file + ":" + std::to_string(at.line)) + ".";
+    }
+  }
+  return "";
+}
+
+// How long the wait may last without progress. Null where the stall timeout does not apply.
+std::optional<Duration> limit_for(const Need& need, const Policy& policy) {
+  if (policy.stall_timeout) {
+    return *policy.stall_timeout == Duration{} ? std::nullopt : policy.stall_timeout;
+  }
+  // The rank itself keeps a timeout that the user set, and the program may catch it.
+  return need.timeout ? std::nullopt : need.group->timeout;
+}
+
+bool overdue(const Scene& scene, const Need& need, Duration limit, Rank rank) {
+  const RankFacts* facts = scene.facts(rank);
+  const Time progress = facts == nullptr ? need.since : std::max(need.since, facts->last_progress);
+  return scene.now - progress >= limit || (scene.now - need.since) / kPatienceWithProgress >= limit;
+}
+
+Verdict describe_wait(const Scene& scene, const Need& need, const std::vector<Rank>& blockers, bool final) {
+  const bool absent = need.entry != nullptr && need.entry->record.call.op == journal::Op::init_process_group;
+  const std::string waited = describe(scene.now - need.since);
+  Verdict verdict{
+      .kind = absent ? Kind::absent : Kind::stalled, .culprits = blockers, .ranks = scene.lines()};
+  if (blockers.empty()) {
+    verdict.summary = "a call that all ranks have made has not finished in " + waited + " (" +
+                      scene.name(*need.group) + ")";
+    return verdict;
+  }
+  if (absent) {
+    verdict.summary = agree(blockers, "has", "have") + " not joined the group after " + waited;
+  } else if (final) {
+    verdict.summary = agree(blockers, "has", "have") + " stalled, and kept " + name_ranks({need.rank}) +
+                      " waiting for " + waited;
+  } else {
+    verdict.summary = name_ranks({need.rank}) + " has waited " + waited + " for " + name_ranks(blockers);
+  }
+  verdict.hint = hint_about_loader(scene, blockers[0]);
+  return verdict;
+}
+
+}  // namespace
+
+void find_stall(const Scene& scene, const Policy& policy, const std::optional<Cycle>& cycle,
+                Opinion& opinion) {
+  const bool debugging = std::ranges::any_of(
+      scene.ranks, [](const RankFacts* facts) { return facts != nullptr && in_debugger(*facts); });
+  for (const Need& need : scene.needs) {
+    const Duration waited = scene.now - need.since;
+    const std::optional<Duration> limit = debugging ? std::nullopt : limit_for(need, policy);
+    const bool suspicious = cycle && cycle->suspicious && scene.now >= cycle->finding.ripe_at;
+    if (!waits(scene, need) ||
+        (waited < policy.stall_notice && waited < limit.value_or(Duration::max()) && !suspicious)) {
+      continue;
+    }
+    // A rank on another host never joins here, and its calls are out of sight.
+    const bool setup = need.entry != nullptr && need.entry->record.call.op == journal::Op::init_process_group;
+    if (!setup && std::ranges::any_of(need.group->members,
+                                      [&](Rank rank) { return !scene.ledger.rank(rank).joined; })) {
+      continue;
+    }
+    const std::vector<Rank> blockers = blockers_of(scene, need);
+    const bool circular = blockers.empty() && cycle;
+    const auto late = [&](Rank rank) { return overdue(scene, need, *limit, rank); };
+    std::vector<Rank> culprits;
+    bool final = false;
+    if (limit) {
+      std::ranges::copy_if(blockers, std::back_inserter(culprits), late);
+      // A thread that spins on an unfinished call makes no progress, so only sleepers' ranks get credit.
+      const bool all_late = need.asleep ? std::ranges::all_of(need.group->members, late) : waited >= *limit;
+      final = need.any_one_will_do() || blockers.empty() ? all_late : !culprits.empty();
+    }
+    if (final) {
+      opinion.verdict = circular ? cycle->finding.verdict : describe_wait(scene, need, culprits, true);
+      return;
+    }
+    const bool listener = circular && !suspicious && need.thread != scene.facts(need.rank)->pid;
+    if (!listener && (waited >= policy.stall_notice || (circular && suspicious)) &&
+        (!opinion.notice || need.since < opinion.notice->since)) {
+      opinion.notice = {circular ? cycle->finding.verdict : describe_wait(scene, need, blockers, false),
+                        need.since};
+    }
+  }
+}
+
+}  // namespace instep::judge

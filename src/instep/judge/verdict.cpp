@@ -1,0 +1,133 @@
+#include "instep/judge/verdict.hpp"
+
+#include <algorithm>
+#include <array>
+#include <sstream>
+
+namespace instep::judge {
+namespace {
+
+constexpr std::size_t kMaxRows = 12;
+constexpr std::size_t kMaxHintLines = 6;
+
+struct Row {
+  const RankLine* line;
+  std::vector<Rank> ranks;
+  std::array<std::string, 4> cells;
+};
+
+bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80U; }
+
+std::size_t width_of(const std::string& text) { return std::ranges::count_if(text, starts_character); }
+
+// Like ranks share a row. If there are too many rows, the culprits' stay.
+std::vector<Row> rows_of(const Verdict& verdict, std::size_t& ranks_left_out) {
+  std::vector<Row> rows;
+  for (const RankLine& line : verdict.ranks) {
+    const auto like = std::ranges::find_if(rows, [&](const Row& row) {
+      return row.line->doing == line.doing && row.line->file == line.file && row.line->line == line.line;
+    });
+    (like == rows.end() ? rows.emplace_back(Row{&line}) : *like).ranks.push_back(line.rank);
+  }
+  if (rows.size() > kMaxRows) {
+    std::ranges::stable_partition(
+        rows, [&](const Row& row) { return std::ranges::binary_search(verdict.culprits, row.ranks[0]); });
+    for (; rows.size() > kMaxRows; rows.pop_back()) {
+      ranks_left_out += rows.back().ranks.size();
+    }
+  }
+  return rows;
+}
+
+std::string table_of(const Verdict& verdict, const SourceLookup& source) {
+  std::size_t left_out = 0;
+  std::vector<Row> rows = rows_of(verdict, left_out);
+  std::array<std::size_t, 4> widths{};
+  for (Row& row : rows) {
+    row.cells = {name_ranks(row.ranks), printable(row.line->doing, 90)};
+    if (!row.line->file.empty()) {
+      const auto [file, text] = source(row.line->file, row.line->line);
+      row.cells[2] = printable(file, 200) + ":" + std::to_string(row.line->line);
+      row.cells[3] = printable(text, 70);
+    }
+    std::ranges::transform(row.cells, widths, widths.begin(), [](const std::string& cell, std::size_t width) {
+      return std::max(width, width_of(cell));
+    });
+  }
+  std::string table;
+  for (const Row& row : rows) {
+    for (std::size_t column = 0; column < widths.size(); ++column) {
+      table += "  " + row.cells[column] + std::string(widths[column] - width_of(row.cells[column]), ' ');
+    }
+    table.erase(table.find_last_not_of(' ') + 1);
+    table += '\n';
+  }
+  return left_out == 0 ? table : table + "  and " + std::to_string(left_out) + " more ranks\n";
+}
+
+}  // namespace
+
+std::string_view name_of(Kind kind) {
+  constexpr auto kNames =
+      std::to_array<std::string_view>({"mismatch", "left", "exception", "killed", "stalled", "absent"});
+  return kNames.at(static_cast<std::size_t>(kind));
+}
+
+std::string name_ranks(const std::vector<Rank>& ranks) {
+  constexpr std::size_t kMaxItems = 5;
+  std::vector<std::string> items;
+  for (std::size_t first = 0; first < ranks.size();) {
+    if (items.size() == kMaxItems) {
+      items.push_back(std::to_string(ranks.size() - first) + " more");
+      break;
+    }
+    std::size_t last = first;
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) {
+      ++last;
+    }
+    last = last == first + 1 ? first : last;
+    items.push_back(std::to_string(ranks[first]) + (last == first ? "" : "-" + std::to_string(ranks[last])));
+    first = last + 1;
+  }
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t index = 0; index < items.size(); ++index) {
+    text += items[index];
+    if (index + 1 < items.size()) {
+      text += index + 2 == items.size() ? " and " : ", ";
+    }
+  }
+  return text;
+}
+
+std::string printable(std::string_view text, std::size_t width) {
+  std::string safe;
+  std::size_t characters = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (starts_character(text[at]) && ++characters > width) {
+      return safe + "...";
+    }
+    const auto byte = static_cast<unsigned char>(text[at]);
+    // Terminals also obey U+0080 to U+009F.
+    const bool wide_control =
+        byte == 0xC2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xA0;
+    at += wide_control ? 1 : 0;
+    if (byte == '\t' || byte == '\n') {
+      safe += ' ';
+    } else {
+      safe += byte < 0x20 || byte == 0x7F || wide_control ? '?' : text[at];
+    }
+  }
+  return safe;
+}
+
+std::string format(const Verdict& verdict, const SourceLookup& source, const std::string& footer) {
+  std::string text = "instep: " + printable(verdict.summary, 400) + "\n\n" + table_of(verdict, source);
+  std::istringstream hint(verdict.hint);
+  std::size_t lines = 0;
+  for (std::string line; lines < kMaxHintLines && std::getline(hint, line); ++lines) {
+    text += (lines == 0 ? "\n  " : "  ") + printable(line, 300) + "\n";
+  }
+  return footer.empty() ? text : text + "\n  " + printable(footer, 400) + "\n";
+}
+
+}  // namespace instep::judge
