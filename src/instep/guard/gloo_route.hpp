@@ -1,0 +1,15 @@
+// Runs a call on Gloo, and emulates there what our transport offers beyond it.
+#pragma once
+
+#include "instep/guard/staging.hpp"
+
+namespace instep::guard {
+
+// Every rank picks the same Gloo calls, since the choice rests only on what the ranks must agree on.
+WorkPtr run_on_gloo(c10d::Backend& gloo, const Invocation& call, const journal::Call& described,
+                    std::shared_ptr<Staging> staging);
+
+// Makes every call that waits on this Gloo group fail, here and on the peers.
+void interrupt_gloo(c10d::Backend& gloo);
+
+}  // namespace instep::guard

@@ -1,0 +1,91 @@
+// A process's link to its supervisor, and the groups that it is in.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "instep/os/socket.hpp"
+#include "instep/rank/group.hpp"
+
+namespace instep::rank {
+
+class Member {
+ public:
+  using GroupId = journal::GroupId;
+  using Timeout = std::chrono::milliseconds;
+
+  // There is one in a process, and it lives as long. A forked child has none until it connects for itself.
+  static Member& connect(const std::string& socket_name, journal::Interpreter interpreter,
+                         CallSites::ThreadState thread_state);
+  static Member* current();
+
+  // Each records that this thread is making the group, until `attach` or `abandon`. They return none for a
+  // group that this rank is not in. `chosen` says that the user chose the timeout.
+  GroupId begin_world(const std::string& meeting_place, journal::Rank rank, int size, Timeout timeout,
+                      bool chosen);
+  GroupId begin_group(const std::string& name, std::vector<journal::Rank> members, Timeout timeout,
+                      bool chosen);
+
+  journal::AskReuse::Answer ask_reuse();
+
+  // From now on `find(handle)` gives the group. `on_gloo` says that Gloo is its backend for CPU tensors.
+  // Returns whether the supervisor keeps the group's time, so that Gloo's timeout may be set to `lifted`.
+  bool attach(GroupId id, std::uintptr_t handle, bool on_gloo, Timeout lifted);
+  void abandon(GroupId id, bool timed_out);
+  // Waits for the group's collectives unless `unwinding` or not `drain`.
+  void close(GroupId id, bool drain, bool unwinding);
+
+  [[nodiscard]] std::shared_ptr<Group> find(std::uintptr_t handle);
+
+  // Our transport learns of a verdict by itself. For Gloo, a thread then calls the group's first `interrupt`.
+  void interrupt_on_verdict(const Group& group, std::function<void()> interrupt);
+
+  // Returns whether a verdict will stand for the traceback. `stack` has its innermost frame first.
+  bool report(journal::Raised raised, const std::vector<journal::Frame>& stack);
+  // Remembers this line as the one from which the program may be about to exit.
+  void note_exit_call() { exit_site_ = sites_.here().site; }
+  // Closes every group.
+  void exit(bool failed);
+
+ private:
+  struct Entry {
+    std::shared_ptr<Group> group;
+    journal::Serial made{};
+    std::uintptr_t handle = 0;
+    std::function<void()> interrupt;
+  };
+  struct Reply {
+    std::uint64_t value;
+    std::vector<os::Descriptor> descriptors;
+  };
+
+  Member(os::Descriptor socket, Reply welcome, journal::Interpreter interpreter,
+         CallSites::ThreadState thread_state);
+  static Reply ask(const os::Descriptor& socket, journal::Request request);
+  Reply ask(journal::Request request);
+  GroupId begin(GroupId id, journal::Op op, std::vector<journal::Rank> members,
+                std::optional<Timeout> timeout);
+  Entry take(GroupId id);
+  [[noreturn]] void interrupt_after_verdicts();
+
+  os::Descriptor socket_;
+  std::mutex socket_mutex_;
+  journal::Interpreter interpreter_;
+  journal::Writer writer_;
+  CallSites sites_;
+  journal::Rank rank_ = 0;
+  GroupId world_ = GroupId::none;
+  std::once_flag interrupter_started_;
+  journal::Site exit_site_;
+  bool exiting_ = false;
+
+  std::mutex groups_mutex_;
+  std::map<GroupId, Entry> groups_;
+  std::map<std::uintptr_t, std::shared_ptr<Group>> attached_;
+  std::vector<std::shared_ptr<Group>> closed_late_;  // destroyed from one of their own callbacks
+};
+
+}  // namespace instep::rank
