@@ -19,7 +19,7 @@ from instep.launch._folders import runs_folder
 from instep.launch._messages import LaunchError, UsageError, say
 
 _RECORD = "instep-run.json"
-_RESULTS = ("verdict.json", "events.jsonl")
+_RESULTS = ("verdict.json", "evidence.json", "events.jsonl")
 
 
 @dataclass(frozen=True)

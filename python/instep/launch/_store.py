@@ -31,7 +31,7 @@ def listen(endpoint: Endpoint) -> socket.socket:
             if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                 continue
             if error.errno == errno.EADDRINUSE:
-                problem = f"port {endpoint.port} is in use{_by_whom(endpoint.port)}"
+                problem = f"port {endpoint.port} is in use{by_whom(endpoint.port)}"
             else:
                 problem = f"cannot listen on {address} port {endpoint.port}: {os.strerror(error.errno or 0)}"
             raise LaunchError(f"{problem}; leave out {endpoint.port_source} to get a free port") from None
@@ -55,7 +55,7 @@ def _addresses(endpoint: Endpoint) -> Sequence[tuple[socket.AddressFamily, str]]
     return addresses
 
 
-def _by_whom(port: int) -> str:
+def by_whom(port: int) -> str:
     sockets = _listening_sockets(port)
     for process in Path("/proc").glob("[0-9]*") if sockets else ():
         with contextlib.suppress(OSError):  # another user's, or gone

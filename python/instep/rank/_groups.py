@@ -1,0 +1,221 @@
+"""Hooks the functions that make and destroy groups. They are not operators, so the guard cannot see them."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import inspect
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from types import ModuleType
+from typing import Any
+
+from instep._core import GroupId, Member, Reuse
+from instep.rank import _link, _torch
+from instep.rank._boot import GUARD_VARIABLE, STORE_VARIABLE, TORCH_VARIABLE
+
+# Their peers are not processes.
+_UNGUARDED_BACKENDS = ("fake", "threaded")
+# Gloo's own timer must not act before the stall timeout.
+_LIFTED = timedelta(days=3650)
+
+Call = Callable[[], Any]
+Arguments = dict[str, Any]
+
+
+def install(c10d: ModuleType) -> None:
+    hooks = _Hooks(c10d)
+    for name, hook in (
+        ("init_process_group", hooks.init),
+        (_torch.GROUP_HELPER, hooks.new_group),
+        ("split_group", hooks.split),
+        ("destroy_process_group", hooks.destroy),
+        (_torch.ABORT, hooks.abort),
+    ):
+        _wrap(c10d, name, hook)
+    os.register_at_fork(after_in_child=hooks.forget)
+    _link.connect()
+    _link.watch_exits()
+
+
+def _wrap(c10d: ModuleType, name: str, hook: Callable[[Call, Arguments], Any]) -> None:
+    stock = getattr(c10d, name)
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError:
+            bound = None
+        if bound is None:
+            return stock(*args, **kwargs)
+        # The hook may change the arguments before it makes the call.
+        return hook(lambda: stock(*bound.args, **bound.kwargs), bound.arguments)
+
+    for module in (c10d, sys.modules["torch.distributed"]):
+        if getattr(module, name, None) is stock:
+            setattr(module, name, hooked)
+
+
+class _Hooks:
+    def __init__(self, c10d: ModuleType) -> None:
+        self._c10d = c10d
+        self.forget()
+
+    def forget(self) -> None:
+        self._member: Member | None = None  # while this process is in a guarded world
+        self._groups: dict[Any, GroupId] = {}
+        self._store_prefix = ""
+        self._has_had_world = False
+
+    def init(self, call: Call, arguments: Arguments) -> Any:
+        backend = arguments.get("backend")
+        if self._c10d.is_initialized():
+            return call()
+        self._close_dead_groups(drain=False)
+        if backend in _UNGUARDED_BACKENDS:
+            return call()
+        try:
+            default = _torch.default_timeout(self._c10d, backend)
+            place = _torch.meeting_place(arguments)
+        except Exception:
+            place = None  # torch will say what is wrong
+        timeout = arguments.get("timeout") or default if place else None
+        if place is None or not isinstance(timeout, timedelta) or (member := _guarded_member()) is None:
+            return call()
+        if self._has_had_world:
+            gc.collect()  # so that the old store does not close once a peer has connected to it
+        world = member.begin_world(os.fsencode(place[0]), place[1], place[2], timeout, timeout != default)
+        if world == GroupId.NONE:
+            return call()
+        self._has_had_world = True
+        with _making(member, world), _own_store_if_port_changed(place[0]):
+            self._store_prefix = _fresh_namespace(member, world, timeout)
+            result = call()
+        self._member = member
+        self._attach(member, world, self._c10d.GroupMember.WORLD, timeout != default)
+        return result
+
+    def new_group(self, call: Call, arguments: Arguments) -> Any:
+        members, backend = list(arguments["global_ranks_in_group"]), arguments["backend"]
+        if not members and self._store_prefix:
+            arguments["store"] = self._c10d.PrefixStore(self._store_prefix, arguments["store"])
+            self._store_prefix = ""
+        member, timeout = self._member, arguments.get("timeout")
+        if (
+            member is None
+            or not members
+            or backend in _UNGUARDED_BACKENDS
+            or not isinstance(timeout, timedelta)
+        ):
+            return call()
+        chosen = timeout != _torch.default_timeout(self._c10d, backend)
+        group_id = member.begin_group(arguments["group_name"], members, timeout, chosen)
+        with _making(member, group_id):
+            result = call()
+        self._attach(member, group_id, result[0], chosen)
+        return result
+
+    def split(self, call: Call, arguments: Arguments) -> Any:
+        group = call()
+        if self._member is not None and type(group) is self._c10d.ProcessGroup:
+            default = _torch.default_timeout(self._c10d, self._c10d.get_backend(group))
+            timeout = arguments.get("timeout") or default
+            name, members = _torch.name_and_members(self._c10d, group)
+            group_id = self._member.begin_group(name, members, timeout, timeout != default)
+            self._attach(self._member, group_id, group, timeout != default)
+        return group
+
+    def destroy(self, call: Call, arguments: Arguments) -> Any:
+        # Before the call, which waits for the peers under NCCL.
+        group = arguments.get("group")
+        everything = group is None or group is self._c10d.GroupMember.WORLD
+        self._close([known for known in self._groups if everything or known is group], drain=True)
+        return call()
+
+    def abort(self, call: Call, _arguments: Arguments) -> Any:
+        try:
+            return call()
+        finally:
+            self._close_dead_groups(drain=False)
+
+    def _attach(self, member: Member, group_id: GroupId, group: Any, timeout_chosen: bool) -> None:
+        if group_id == GroupId.NONE:
+            return
+        if type(group) is not self._c10d.ProcessGroup or group in self._groups:
+            member.attach(group_id, 0, False, _LIFTED)  # its calls do not pass the guard under this id
+            return
+        gloo = _torch.gloo_backend(self._c10d, group)
+        supervised = member.attach(group_id, _torch.handle_of(group), gloo is not None, _LIFTED)
+        self._groups[group] = group_id
+        if supervised and not timeout_chosen:
+            _torch.set_timeout(gloo, _LIFTED)
+
+    def _close_dead_groups(self, *, drain: bool) -> None:
+        live = _torch.live_groups(self._c10d)
+        self._close([group for group in self._groups if group not in live], drain=drain)
+
+    def _close(self, groups: list[Any], *, drain: bool) -> None:
+        if member := self._member:
+            for group in reversed(groups):  # the default group goes last
+                member.close(self._groups.pop(group), drain, _link.unwinding())
+        if not self._groups:
+            self._member = None
+
+
+@contextlib.contextmanager
+def _making(member: Member, group_id: GroupId) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        from instep.rank._errors import is_timeout
+
+        member.abandon(group_id, is_timeout(error))
+        raise
+
+
+def _fresh_namespace(member: Member, world: GroupId, timeout: timedelta) -> str:
+    """A store that served an earlier world still has the addresses of its dead connections."""
+    deadline = time.monotonic() + timeout.total_seconds()
+    while (reuse := member.ask_reuse()) == Reuse.RANK_0_IS_LATE and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return "" if reuse == Reuse.FIRST_USE else f"instep/{int(world)}"
+
+
+@contextlib.contextmanager
+def _own_store_if_port_changed(place: str) -> Iterator[None]:
+    """A script that sets a port of its own would otherwise wait for a store that nobody serves."""
+    served, name = os.environ.get(STORE_VARIABLE), "TORCHELASTIC_USE_AGENT_STORE"
+    changed = served and not place.endswith(f":{served}") and os.environ.get(name) == "True"
+    if changed:
+        os.environ[name] = "False"
+    try:
+        yield
+    finally:
+        if changed:
+            os.environ[name] = "True"
+
+
+@functools.cache
+def _load_guard() -> str:
+    """Returns why it cannot, or nothing."""
+    folder = os.path.realpath(os.path.dirname(sys.modules["torch"].__file__ or ""))
+    if folder != os.environ.get(TORCH_VARIABLE):
+        return f"its torch ({folder}) is not instep's; start instep from the same environment"
+    try:
+        ctypes.CDLL(os.environ[GUARD_VARIABLE], os.RTLD_NOW | os.RTLD_NODELETE)
+    except (OSError, KeyError) as error:
+        return f"the guard does not load ({error})"
+    return ""
+
+
+def _guarded_member() -> Member | None:
+    member = _link.connect()
+    if problem := "its supervisor cannot be reached" if member is None else _load_guard():
+        print(f"instep: process {os.getpid()} runs unguarded: {problem}", file=sys.stderr)
+        return None
+    return member

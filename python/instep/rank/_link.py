@@ -1,0 +1,126 @@
+"""Connects this process to its supervisor, and tells it how the program ends."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn
+
+from instep._core import Member
+from instep.rank._boot import SUPERVISOR_VARIABLE, TORCH_VARIABLE
+
+_hooked = False
+_reported_by = 0  # a pid, since a forked child has its own ending
+
+
+def connect() -> Member | None:
+    """None if the supervisor cannot be reached, as from another network namespace."""
+    global _hooked  # noqa: PLW0603
+    libraries = [os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__))]
+    libraries.append(os.environ.get(TORCH_VARIABLE, libraries[0]))
+    try:
+        member = Member.connect(
+            os.environ.get(SUPERVISOR_VARIABLE, ""), [os.fsencode(folder + os.sep) for folder in libraries]
+        )
+    except RuntimeError:
+        return None
+    if not _hooked:
+        _hooked = True
+        sys.excepthook = functools.partial(_on_exception, sys.excepthook)
+        # Registered early, so it runs after the program's own handlers, which may still communicate.
+        atexit.register(_on_exit)
+    return member
+
+
+def report(error: BaseException) -> bool:
+    """Returns whether a verdict will stand for the traceback."""
+    global _reported_by  # noqa: PLW0603
+    member = Member.current()
+    if member is None or _reported_by == os.getpid():
+        return False
+    _reported_by = os.getpid()
+    # Nothing that goes wrong here may hide the program's own error.
+    with contextlib.suppress(Exception):
+        from instep.rank import _errors
+
+        return _errors.report(member, error)
+    return False
+
+
+def watch_exits() -> None:
+    """Covers the endings that `sys.excepthook` does not see."""
+    import threading
+    from multiprocessing.process import BaseProcess
+
+    # These run before Python waits for the program's threads, which may be for ever.
+    with contextlib.suppress(RuntimeError):
+        threading._register_atexit(_report_unhandled)  # type: ignore[attr-defined]
+    bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
+    stock_exit = sys.exit
+
+    @functools.wraps(bootstrap)
+    def bootstrap_and_report(process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
+        process.run = functools.partial(_run_and_report, process.run)  # type: ignore[method-assign]
+        try:
+            return bootstrap(process, *args, **kwargs)
+        finally:
+            _on_exit()  # a forked child skips atexit
+
+    @functools.wraps(stock_exit)
+    def exit_and_note(status: Any = None, /) -> NoReturn:
+        if member := Member.current():
+            member.note_exit_call()
+        stock_exit(status)
+
+    BaseProcess._bootstrap = bootstrap_and_report  # type: ignore[attr-defined]
+    sys.exit = exit_and_note
+
+
+def unwinding() -> bool:
+    error = sys.exception()
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
+def _run_and_report(run: Callable[[], None]) -> None:
+    try:
+        run()
+    except SystemExit as exiting:
+        # mp.spawn hands the exception to the parent, and exits.
+        if exiting.code and exiting.__context__ is not None:
+            report(exiting.__context__)
+        raise
+    except BaseException as error:
+        report(error)
+        raise
+
+
+def _on_exception(
+    previous: Callable[[type[BaseException], BaseException, TracebackType | None], Any],
+    kind: type[BaseException],
+    error: BaseException,
+    traceback: TracebackType | None,
+) -> None:
+    if not (_is_fatal(error) and report(error)):
+        previous(kind, error, traceback)
+
+
+def _is_fatal(error: BaseException) -> bool:
+    """Prompts, test runners and GUI loops also show exceptions this way, and then go on."""
+    reached_top = error.__traceback__ is None or error.__traceback__.tb_frame.f_back is None
+    return reached_top and error is getattr(sys, "last_value", None) and not hasattr(sys, "ps1")
+
+
+def _report_unhandled() -> None:
+    """For programs that replace `sys.excepthook`."""
+    error = getattr(sys, "last_value", None)
+    if error is not None and _is_fatal(error):
+        report(error)
+
+
+def _on_exit() -> None:
+    if member := Member.current():
+        _report_unhandled()
+        member.exit(_reported_by == os.getpid())

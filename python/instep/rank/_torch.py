@@ -1,0 +1,71 @@
+"""Every use of torch's private Python names, and the differences between its versions."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from types import ModuleType
+from typing import Any
+from urllib.parse import parse_qs, urlparse
+
+# Both init_process_group and new_group build their backends here.
+GROUP_HELPER = "_new_process_group_helper"
+ABORT = "_abort_process_group"
+
+
+def live_groups(c10d: ModuleType) -> dict[Any, str]:
+    return dict(c10d._world.pg_names)
+
+
+def handle_of(group: Any) -> int:
+    return int(group._id())
+
+
+def name_and_members(c10d: ModuleType, group: Any) -> tuple[str, list[int]]:
+    return group.group_name, list(c10d._world.pg_group_ranks[group])
+
+
+def default_timeout(c10d: ModuleType, backend: Any) -> timedelta:
+    timeout: timedelta = c10d._get_default_timeout(c10d.Backend(backend or "undefined"))
+    return timeout
+
+
+def gloo_backend(c10d: ModuleType, group: Any) -> Any | None:
+    """Not if a debugging wrapper stands before it, since the user then wants that wrapper's checks."""
+    import torch
+
+    cpu = torch.device("cpu")
+    backend = group._get_backend(cpu) if cpu in group._device_types else None
+    return backend if type(backend) is getattr(c10d, "ProcessGroupGloo", None) else None
+
+
+def set_timeout(gloo: Any, timeout: timedelta) -> None:
+    setter: Callable[[timedelta], None] = getattr(gloo, "set_timeout", None) or gloo._set_default_timeout
+    setter(timeout)
+
+
+def meeting_place(arguments: dict[str, Any]) -> tuple[str, int, int]:
+    """From init_process_group's arguments: a name that only this world's ranks share, the rank and the size."""
+    rank, size = arguments.get("rank", -1), arguments.get("world_size", -1)
+    if (store := arguments.get("store")) is not None:
+        # The first rank to come names the place. It does not wait for the others.
+        return store.compare_set("instep/place", "", os.urandom(8).hex()).decode(), rank, size
+    url = urlparse(arguments.get("init_method") or "env://")
+    defaults = {name: values[0] for name, values in parse_qs(url.query).items()}
+    place = f"{url.scheme}://{url.netloc}{url.path}"
+    if url.scheme == "env":
+        place = f"tcp://{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        defaults = {
+            "rank": os.environ.get("RANK", ""),
+            "world_size": os.environ.get("WORLD_SIZE", ""),
+        } | defaults
+    rank = rank if rank != -1 else defaults["rank"]
+    size = size if size != -1 else defaults["world_size"]
+    return place.replace("//localhost:", "//127.0.0.1:"), int(rank), int(size)
+
+
+def reduced_parameter_names(ddp: Any) -> list[str]:
+    """The names of a DDP model's parameters, in its reducer's order."""
+    if not hasattr(ddp, "_build_parameters_for_reducer"):
+        return []
+    names = {id(parameter): name for name, parameter in ddp.module.named_parameters()}
+    return [names.get(id(parameter), "?") for parameter in ddp._build_parameters_for_reducer()[0]]

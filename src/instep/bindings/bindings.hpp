@@ -1,0 +1,24 @@
+// The parts of the module `instep._core`.
+#pragma once
+
+#include <pybind11/chrono.h>
+#include <pybind11/functional.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace instep::bindings {
+
+namespace py = pybind11;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_member(py::module_& module);
+void bind_supervisor(py::module_& module);
+
+// Paths and messages need not be UTF-8. Python passes them in as bytes, and gets them back as os.fsdecode
+// would.
+inline py::str decoded(const std::string& bytes) {
+  return py::reinterpret_steal<py::str>(
+      PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "surrogateescape"));
+}
+
+}  // namespace instep::bindings

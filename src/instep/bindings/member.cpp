@@ -1,0 +1,66 @@
+// The rank's side of the module.
+
+#include "instep/rank/member.hpp"
+
+#include "instep/bindings/bindings.hpp"
+
+extern "C" InstepPythonLayout instep_python_layout();
+
+namespace instep::bindings {
+namespace {
+
+using journal::GroupId;
+using rank::Member;
+
+void* this_thread_state() { return PyGILState_GetThisThreadState(); }
+void* no_thread_state() { return nullptr; }
+
+Member& connect(const std::string& socket_name, std::vector<std::string> library_folders) {
+  const InstepPythonLayout layout = instep_python_layout();
+  const py::gil_scoped_release unlocked;
+  return Member::connect(socket_name, {layout, std::move(library_folders)},
+                         layout.first_thread == 0 ? no_thread_state : this_thread_state);
+}
+
+bool report(Member& member, journal::Raised::Cause cause, std::string type, std::string message,
+            std::string traceback, std::string hint, const std::vector<std::pair<std::string, int>>& stack) {
+  std::vector<journal::Frame> frames;
+  frames.reserve(stack.size());
+  for (const auto& [file, line] : stack) {
+    frames.push_back({.file = file, .line = line});
+  }
+  return member.report({cause, std::move(type), std::move(message), std::move(traceback), std::move(hint)},
+                       frames);
+}
+
+}  // namespace
+
+void bind_member(py::module_& module) {
+  using Cause = journal::Raised::Cause;
+  using Reuse = journal::AskReuse::Answer;
+  py::enum_<GroupId>(module, "GroupId").value("NONE", GroupId::none);
+  py::enum_<Cause>(module, "Cause")
+      .value("OWN", Cause::own)
+      .value("OWN_BEFORE_ECHO", Cause::own_before_echo)
+      .value("ECHO", Cause::echo);
+  py::enum_<Reuse>(module, "Reuse")
+      .value("FIRST_USE", Reuse::first_use)
+      .value("REUSED", Reuse::reused)
+      .value("RANK_0_IS_LATE", Reuse::reused_and_rank_0_is_late);
+  module.attr("ECHO_PREFIX") = rank::kEchoPrefix;
+
+  py::class_<Member, std::unique_ptr<Member, py::nodelete>>(module, "Member")
+      .def_static("connect", connect, py::return_value_policy::reference)
+      .def_static("current", &Member::current, py::return_value_policy::reference)
+      .def("begin_world", &Member::begin_world, WithoutGil())
+      .def("ask_reuse", &Member::ask_reuse, WithoutGil())
+      .def("begin_group", &Member::begin_group, WithoutGil())
+      .def("attach", &Member::attach, WithoutGil())
+      .def("abandon", &Member::abandon, WithoutGil())
+      .def("close", &Member::close, WithoutGil())
+      .def("report", report, WithoutGil())
+      .def("note_exit_call", &Member::note_exit_call)
+      .def("exit", &Member::exit, WithoutGil());
+}
+
+}  // namespace instep::bindings

@@ -1,0 +1,114 @@
+// The supervisor's side of the module.
+
+#include "instep/supervisor/supervisor.hpp"
+
+#include "instep/bindings/bindings.hpp"
+
+namespace instep::bindings {
+namespace {
+
+using namespace pybind11::literals;
+using Strings = std::vector<std::string>;
+using supervisor::Event;
+using supervisor::Supervisor;
+
+py::list threads_of(const std::vector<judge::ThreadFacts>& threads) {
+  py::list all;
+  for (const judge::ThreadFacts& thread : threads) {
+    py::list frames;
+    for (const journal::Frame& frame : thread.stack) {
+      frames.append(py::dict("file"_a = decoded(frame.file), "line"_a = frame.line,
+                             "function"_a = decoded(frame.function)));
+    }
+    all.append(py::dict("id"_a = thread.id, "frames"_a = frames));
+  }
+  return all;
+}
+
+py::list details_of(const Event& event) {
+  py::list all;
+  for (const supervisor::RankDetail& rank : event.details) {
+    all.append(py::dict("rank"_a = rank.rank, "pid"_a = rank.pid, "traceback"_a = decoded(rank.traceback),
+                        "threads"_a = threads_of(rank.threads), "children"_a = threads_of(rank.children)));
+  }
+  return all;
+}
+
+py::dict verdict_of(const Event& event) {
+  const judge::Verdict& verdict = event.about;
+  py::list ranks;
+  for (const judge::RankLine& line : verdict.ranks) {
+    const bool known = !line.file.empty();
+    ranks.append(py::dict("rank"_a = line.rank, "doing"_a = decoded(line.doing),
+                          "file"_a = known ? py::object(decoded(line.file)) : py::none(),
+                          "line"_a = known ? py::object(py::int_(line.line)) : py::none()));
+  }
+  return py::dict("kind"_a = name_of(verdict.kind), "culprits"_a = verdict.culprits,
+                  "summary"_a = decoded(verdict.summary), "hint"_a = decoded(verdict.hint),
+                  "ranks"_a = ranks);
+}
+
+py::bytes format(const Event& event, const py::function& source, const std::string& footer) {
+  const auto lookup = [&](const std::string& file, int line) {
+    return source(decoded(file), line).cast<std::pair<std::string, std::string>>();
+  };
+  return judge::format(event.about, lookup, footer);
+}
+
+void bind_settings(py::module_& module) {
+  using supervisor::Settings;
+  py::class_<supervisor::OutputRoute>(module, "OutputRoute")
+      .def(py::init<bool, std::string, std::string, std::string, Strings, std::string>(), "console"_a,
+           "prefix"_a, "log_file"_a, "filtered_file"_a, "filters"_a, "aftermath_file"_a);
+  py::class_<supervisor::Command>(module, "Command")
+      .def(py::init<Strings, Strings, supervisor::OutputRoute, supervisor::OutputRoute>());
+  py::class_<os::Program>(module, "Program").def(py::init([](Strings argv, Strings environment, int in) {
+    return os::Program{
+        .argv = std::move(argv), .environment = std::move(environment), .in = in, .own_session = true};
+  }));
+  py::class_<judge::Policy>(module, "Policy")
+      .def(py::init<os::Duration, std::optional<os::Duration>>(), "stall_notice"_a, "stall_timeout"_a);
+  py::class_<Settings>(module, "Settings")
+      .def(py::init<bool, std::vector<supervisor::Command>, std::optional<os::Program>, bool, bool,
+                    judge::Policy, std::vector<int>, os::Duration>(),
+           "watch"_a, "commands"_a, "store"_a, "shared_memory"_a, "observe"_a, "policy"_a, "signals"_a,
+           "shutdown_timeout"_a);
+}
+
+}  // namespace
+
+void bind_supervisor(py::module_& module) {
+  bind_settings(module);
+  py::enum_<Event::Kind>(module, "EventKind")
+      .value("message", Event::Kind::message)
+      .value("warning", Event::Kind::warning)
+      .value("notice", Event::Kind::notice)
+      .value("verdict", Event::Kind::verdict)
+      .value("regrouped", Event::Kind::regrouped)
+      .value("echo", Event::Kind::echo)
+      .value("rank_ended", Event::Kind::rank_ended)
+      .value("ended", Event::Kind::ended);
+  py::class_<Event>(module, "Event")
+      .def_readonly("kind", &Event::kind)
+      .def_readonly("number", &Event::number)
+      .def_readonly("dropped_before", &Event::dropped_before)
+      .def_property_readonly("text", [](const Event& event) { return decoded(event.text); })
+      .def_property_readonly("about", verdict_of)
+      .def_property_readonly("details", details_of)
+      .def("format", format);
+  py::class_<Supervisor>(module, "Supervisor")
+      .def(py::init<supervisor::Settings>())
+      .def("next_event", &Supervisor::next_event, WithoutGil())
+      .def("say", &Supervisor::say)
+      .def("alert", &Supervisor::alert)
+      .def("finish", &Supervisor::finish, WithoutGil());
+  module.def("printable",
+             [](const std::string& text) { return decoded(judge::printable(text, text.size())); });
+}
+
+}  // namespace instep::bindings
+
+PYBIND11_MODULE(_core, module) {
+  instep::bindings::bind_member(module);
+  instep::bindings::bind_supervisor(module);
+}

@@ -1,0 +1,47 @@
+// A process that the supervisor started, or that has connected to it.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "instep/journal/journal.hpp"
+#include "instep/judge/facts.hpp"
+
+namespace instep::supervisor {
+
+class World;
+
+struct Process {
+  explicit Process(pid_t pid);
+
+  // Reads the journal into the ledger of its world.
+  void drain(os::Time now);
+  // Reads its progress and its stacks from the kernel. `others` may know how to read its children.
+  void sample(os::Time now, const std::map<pid_t, std::shared_ptr<Process>>& others);
+  void sample_memory();
+  void end(std::optional<int> wait_status, os::Time now);
+
+  judge::RankFacts facts;
+  os::Descriptor handle;
+  os::Descriptor socket;
+  std::optional<journal::Reader> journal;
+  std::optional<judge::Rank> launched_as;
+
+  std::weak_ptr<World> world;  // the last that it joined
+  judge::Rank rank = 0;
+
+ private:
+  struct Usage {
+    os::Time at;
+    os::Duration cpu{};
+    std::uint64_t traffic = 0;
+  };
+
+  void measure(Usage usage);
+
+  std::optional<Usage> usage_;
+  std::optional<std::uint64_t> memory_kills_;
+};
+
+}  // namespace instep::supervisor

@@ -1,0 +1,60 @@
+// The processes that have connected and the worlds that they have made. It answers their requests.
+#pragma once
+
+#include <poll.h>
+
+#include <set>
+
+#include "instep/os/socket.hpp"
+#include "instep/supervisor/events.hpp"
+#include "instep/supervisor/settings.hpp"
+#include "instep/supervisor/world.hpp"
+
+namespace instep::supervisor {
+
+class Registry {
+ public:
+  Registry(const Settings& settings, EventQueue& events);
+
+  [[nodiscard]] const std::string& socket_name() const { return socket_name_; }
+  void add_launched(pid_t pid, std::optional<Rank> rank);
+
+  // What the event loop must wake for. `serve` takes the same entries back, after poll.
+  void watch(std::vector<pollfd>& descriptors) const;
+  void serve(std::span<const pollfd> descriptors, os::Time now);
+  // For a child of the supervisor, which has been waited for.
+  void child_ended(pid_t pid, int wait_status, os::Time now);
+  void wake() const;
+
+  std::map<pid_t, std::shared_ptr<Process>> alive;
+  std::vector<std::shared_ptr<Process>> launched;
+  std::vector<std::shared_ptr<World>> worlds;  // the oldest first
+
+ private:
+  struct Reply {
+    std::uint64_t value = 0;
+    std::vector<int> descriptors;
+    os::Descriptor memory;
+  };
+
+  void accept();
+  void read_requests(const std::shared_ptr<Process>& process, os::Time now);
+  void end(const std::shared_ptr<Process>& process, std::optional<int> wait_status, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::Hello& hello, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::Join& join, os::Time now);
+  static Reply answer(const std::shared_ptr<Process>& process, journal::AskReuse& ask, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::NewGroup& request, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::AskRoute& ask, os::Time now) const;
+  Reply answer(const std::shared_ptr<Process>& process, journal::Raised& raised, os::Time now);
+
+  const Settings& settings_;
+  EventQueue& events_;
+  std::string socket_name_;
+  os::Descriptor listener_;
+  os::Descriptor doorbell_;
+  GroupId next_group_{1};
+  std::set<std::pair<std::string, int>> used_places_;  // by worlds that were whole, with their sizes
+  os::Time memory_sampled_at_{};
+};
+
+}  // namespace instep::supervisor

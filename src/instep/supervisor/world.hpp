@@ -1,0 +1,87 @@
+// The ranks of one default group, from init_process_group to their leaving, and the memory of their groups.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "instep/collective/segment.hpp"
+#include "instep/judge/judge.hpp"
+#include "instep/supervisor/process.hpp"
+
+namespace instep::supervisor {
+
+using journal::GroupId;
+using journal::Rank;
+
+std::optional<os::Duration> default_timeout(std::int64_t timeout_ms);
+
+class World {
+ public:
+  World(GroupId default_group, const journal::Join& join, bool reused_place);
+
+  [[nodiscard]] bool admits(const journal::Join& join) const;
+  void seat(Rank rank, std::shared_ptr<Process> process);
+  // Names the process that should take the seat, so that a verdict can say what it does instead.
+  void expect(Rank rank, std::shared_ptr<Process> process);
+  // The process has joined another world. What happens to it from now on is that world's affair.
+  void release(Rank rank);
+  [[nodiscard]] bool joined(Rank rank) const { return ledger_.rank(rank).joined; }
+  [[nodiscard]] bool complete() const;
+
+  // Returns none for a rank that is no member. Takes `next_id` if the group is new.
+  GroupId new_group(Rank rank, const journal::NewGroup& request, GroupId& next_id);
+  // Decided at the first request, so that all members get one answer. The descriptor is the segment's, or -1.
+  std::pair<journal::Route, int> route(GroupId id, journal::Route wanted);
+
+  void apply(Rank rank, journal::Serial serial, const journal::Record& record, os::Time now);
+  [[nodiscard]] bool must_hold(Rank rank) const;
+  void depart(Rank rank);
+
+  [[nodiscard]] judge::Opinion examine(const judge::Policy& policy, os::Time now) const;
+  std::vector<judge::Verdict> take_warnings();
+  // Makes the calls that wait in it raise.
+  void break_groups();
+
+  // The processes that have not moved on to another world, by rank; null for the others.
+  [[nodiscard]] std::vector<std::shared_ptr<Process>> processes() const;
+  [[nodiscard]] bool regrouped() const;
+  [[nodiscard]] bool deserted() const;
+
+  const GroupId id;
+  const std::string meeting_place;
+  const bool reused;
+  bool settled = false;  // it has had its verdict, or needs none
+
+  // For the supervisor's pacing of samples and notices.
+  os::Time sampled_at{};
+  os::Time noticed_wait{};
+  os::Time next_notice{};
+  os::Time stop_at = os::kNever;
+
+ private:
+  struct Seat {
+    std::shared_ptr<Process> process;
+    std::optional<judge::RankFacts> last_facts;  // once released
+    bool failed = false;
+    // How often it has made each group, which tells a group from an earlier one of the same name.
+    std::map<std::uint64_t, int> made;
+  };
+  struct Group {
+    std::vector<Rank> members;
+    std::optional<std::pair<std::uint64_t, int>> key;
+    std::optional<journal::Route> route;
+    os::Descriptor memory;
+    std::optional<collective::Segment> segment;
+    std::size_t closed = 0;
+  };
+
+  [[nodiscard]] std::vector<const judge::RankFacts*> facts() const;
+  static void depart(const Group& group, Rank rank);
+
+  judge::Ledger ledger_;
+  std::vector<Seat> seats_;
+  std::map<GroupId, Group> groups_;
+  bool broken_ = false;
+};
+
+}  // namespace instep::supervisor
