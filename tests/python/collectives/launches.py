@@ -5,6 +5,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import torch
+
 import harness
 
 LAUNCH_SECONDS = 240
@@ -36,6 +38,7 @@ class Launches:
             folder,
             *("run", "--nproc-per-node", self._ranks, "--transport", self._transport),
             *("-m", "collectives.rank_main", self._transport, folder),
+            env=_bytecode_cache(self._folder.parent / "bytecode"),
             cwd=Path(__file__).parent.parent,
             timeout=LAUNCH_SECONDS,
         )
@@ -55,6 +58,13 @@ class Launches:
             if result.status == 0 and result.verdict is None:
                 return
         faults.append(f"the launch ended with status {result.status}:\n{result.stderr[-8000:]}")
+
+
+def _bytecode_cache(folder: Path) -> harness.Variables:
+    """Where torch is installed without bytecode, compiling it would be most of each rank's work."""
+    if Path(torch.__spec__.cached).exists():
+        return {}
+    return {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": None}
 
 
 def _read_reports(folder: Path) -> dict[str, dict[int, dict]]:

@@ -33,7 +33,8 @@ DTYPES_AND_OPS = [(dtype, op) for dtype in DTYPES for op in ops_for(dtype)]
 
 
 def factor_for(dtype: torch.dtype) -> float:
-    return 3.0 if dtype in INTEGERS else 0.3
+    # float32 holds a float8 value times 0.75 exactly.
+    return 3.0 if dtype in INTEGERS else 0.75 if dtype in FLOAT8S else 0.3
 
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,7 +45,9 @@ def fold(inputs: list[torch.Tensor], op: str) -> torch.Tensor:
     """From the first rank to the last. Narrow floats go through float32 and round once."""
     dtype, shape = inputs[0].dtype, inputs[0].shape
     if op == "PREMUL_SUM":
-        inputs = [(_widen(tensor) * factor_for(dtype)).to(dtype) for tensor in inputs]
+        # float8 has no arithmetic of its own, so its products stay in float32.
+        product = torch.float32 if dtype in FLOAT8S else dtype
+        inputs = [(_widen(tensor) * factor_for(dtype)).to(product) for tensor in inputs]
     result = functools.reduce(_STEPS[op], [_widen(tensor).flatten().numpy() for tensor in inputs])
     if op == "AVG":
         result = (result / len(inputs)).astype(result.dtype)
