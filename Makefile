@@ -50,11 +50,11 @@ conformance: develop ## PyTorch's own distributed tests, on stock Gloo and on in
 	$(IN_VENV) python tests/conformance/run.py $(ARGS)
 
 bench: develop ## measure against Gloo, Open MPI and MPICH
-	@$(REQUIRE) mpi benchmark
+	@$(REQUIRE) mpi
 	$(IN_VENV) python bench/run.py $(ARGS)
 
 lint: tools ## clang-format, Ruff, mypy and clang-tidy
-	@$(REQUIRE) clang-format clang-tidy mpi gtest benchmark
+	@$(REQUIRE) clang-format clang-tidy mpi gtest
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(IN_VENV) python -m ruff format --check
 	$(IN_VENV) python -m ruff check

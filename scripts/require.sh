@@ -26,7 +26,6 @@ find_missing() {
         check python3-dev has_python_headers
         ;;
       gtest) check libgtest-dev compiles '#include <gtest/gtest.h>' ;;
-      benchmark) check libbenchmark-dev compiles '#include <benchmark/benchmark.h>' ;;
       git | clang-format | clang-tidy) check "$need" has_command "$need" ;;
       mpi)
         check openmpi-bin has_command mpirun.openmpi
