@@ -12,6 +12,8 @@ import pytest
 
 import harness
 
+OURS = ("INSTEP_", "_INSTEP_", "HARNESS_")
+
 # A shell, so that no interpreter adds variables of its own.
 DUMP = ["--no-python", "sh", "-c", 'cat /proc/self/environ > "environment-${local_rank}"']
 
@@ -56,13 +58,15 @@ def test_ranks_get_every_variable_that_torchrun_gives(instep, tmp_path, flags, v
     assert instep("run", *flags, *DUMP, env=variables).status == 0
     ours = environments(tmp_path)
 
-    def comparable(rank: dict[str, str]) -> dict[str, str]:
+    def comparable(rank: dict[str, str]) -> set[tuple[str, str]]:
         # Each run's log folder has a random suffix.
         rank["TORCHELASTIC_ERROR_FILE"] = re.sub(r"_\w{8}/attempt", "/", rank["TORCHELASTIC_ERROR_FILE"])
-        return {name: value for name, value in rank.items() if not name.startswith(("INSTEP_", "HARNESS_"))}
+        return {(name, value) for name, value in rank.items() if not name.startswith(OURS)}
 
     assert theirs
-    assert list(map(comparable, ours)) == list(map(comparable, theirs))
+    # Only the differences, so that a failure does not print the whole environment.
+    differences = [comparable(a) ^ comparable(b) for a, b in zip(ours, theirs, strict=True)]
+    assert differences == [set()] * len(theirs)
 
 
 def test_runs_at_the_same_time_get_ports_and_ids_of_their_own(start_instep):
@@ -97,8 +101,8 @@ def test_watch_sets_no_rank_variables_and_leaves_torchruns_alone(instep, tmp_pat
     variables = {"PET_NNODES": "2", "PET_MAX_RESTARTS": "3", "OMP_NUM_THREADS": None}
     result = instep("watch", "--", "sh", "-c", "cat /proc/self/environ > environment-0", env=variables)
     (seen,) = environments(tmp_path)
-    added = seen.keys() - harness.environment(tmp_path, variables).keys() - {"PWD", "HARNESS_MARK"}
-    assert {name for name in added if not name.startswith("INSTEP_")} == set()
+    added = seen.keys() - harness.environment(tmp_path, variables).keys() - {"PWD"}
+    assert {name for name in added if not name.startswith(OURS)} == set()
     assert (seen["INSTEP_RUN_ID"], seen["PET_MAX_RESTARTS"]) == (result.run_dir.name, "3")
 
 

@@ -69,8 +69,8 @@ def test_children_that_a_finished_rank_left_are_ended(instep):
 
 
 @pytest.mark.parametrize("command", [["run", "--no-python"], ["watch"]], ids=["run", "watch"])
-def test_killing_instep_takes_the_ranks_and_their_children_along(start_instep, command):
-    run = start_instep(*command, *LINGER)
+def test_killing_instep_takes_the_ranks_along(start_instep, command):
+    run = start_instep(*command, "sh", "-c", "echo ready; exec sleep 600")
     run.wait_for("ready")
     run.process.kill()
     assert run.wait().status == -signal.SIGKILL

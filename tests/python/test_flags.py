@@ -13,6 +13,8 @@ import instep as package
 from instep.cli import _policy, _run, _watch
 from instep.cli._main import main
 from instep.cli._parser import parse
+from instep.launch._devices import count_devices
+from instep.launch._messages import LaunchError
 from instep.launch._plan import Policy
 
 
@@ -199,12 +201,27 @@ def test_cpu_counts_the_cores_that_we_may_use(instep):
     assert instep(*command, preexec_fn=lambda: os.sched_setaffinity(0, one_core)).stdout == "1\n"
 
 
-def test_auto_falls_back_to_the_cores_and_gpu_does_not(instep):
-    hidden = {"CUDA_VISIBLE_DEVICES": ""}
-    auto = instep("run", "--nproc-per-node", "auto", "--no-python", "printenv", "RANK", env=hidden)
-    assert len(auto.stdout.split()) == len(os.sched_getaffinity(0))
-    gpu = instep("run", "--nproc-per-node", "gpu", "--no-python", "true", env=hidden)
-    assert gpu.status == 1 and "torch sees no GPU" in gpu.stderr
+def test_auto_falls_back_to_the_cores(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert count_devices("auto") == len(os.sched_getaffinity(0))
+
+
+def test_devices_are_counted_by_torch_or_refused_with_its_reason(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    fake = """
+        print("a greeting")
+        class cuda:
+            is_available, device_count = lambda: {0} > 0, lambda: {0}
+        accelerator = cuda
+    """
+    script(fake.format(100), "torch.py")
+    assert count_devices("gpu") == count_devices("auto") == 100
+    script(fake.format(0), "torch.py")
+    with pytest.raises(LaunchError, match="torch sees no GPU"):
+        count_devices("gpu")
+    script("raise ImportError('no driver')", "torch.py")
+    with pytest.raises(LaunchError, match="ImportError: no driver"):
+        count_devices("auto")
 
 
 @pytest.mark.parametrize(

@@ -38,13 +38,15 @@ def test_run_directory_is_private(instep, tmp_path):
 def test_reused_directory_keeps_the_users_files_and_sets_the_old_verdict_aside(instep, tmp_path, script, die):
     notes = script("mine", "out/logs/notes.txt")
     (tmp_path / "out").chmod(0o755)
-    first = instep("run", "--run-dir", "out", die)
+    first = instep("run", "--run-dir", "out", "--tee", 2, die)
     second = instep("run", "--run-dir", "out", *SUCCEED)
     assert first.verdict["kind"] == "killed"
     assert (second.status, second.run_dir, second.verdict) == (0, tmp_path / "out", None)
     assert notes.read_text() == "mine" and mode(tmp_path / "out") == 0o755
-    assert first.verdict["summary"] in instep("explain", first.stdout.strip()).stdout
-    assert first.verdict["summary"] not in instep("explain").stdout
+    assert not (tmp_path / "out/evidence.json").exists()
+    old, new = instep("explain", first.stdout.strip()).stdout, instep("explain").stdout
+    assert first.verdict["summary"] in old and "stderr.log" in old
+    assert "no verdict" in new and "stderr.log" not in new
 
 
 def test_verdict_of_unknown_origin_is_moved_and_not_lost(instep, tmp_path, script):

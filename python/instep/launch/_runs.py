@@ -20,6 +20,7 @@ from instep.launch._messages import LaunchError, UsageError, say
 
 _RECORD = "instep-run.json"
 _RESULTS = ("verdict.json", "evidence.json", "events.jsonl")
+_VERDICT_LOGS = ("logs/rank-*-after-verdict.log", "logs/rank-*-follow-on.log")
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,11 @@ def _set_earlier_run_aside(run: Run) -> None:
     for path in results:
         path.rename(aside / path.name)
     if earlier:
+        # Only what instep named, since the user may keep logs here too.
+        patterns = (*_VERDICT_LOGS, f"logs/*_{earlier.id}")
+        for log in [log for pattern in patterns for log in run.directory.glob(pattern)]:
+            (aside / "logs").mkdir(exist_ok=True)
+            log.rename(aside / "logs" / log.name)
         # Copied, because the lock is on this file.
         (aside / _RECORD).write_bytes((run.directory / _RECORD).read_bytes())
         _link(earlier.id, aside)
