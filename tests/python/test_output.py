@@ -121,3 +121,11 @@ def test_unfinished_line_is_shown_while_the_rank_runs(start_instep):
     start_instep("run", "--no-python", "sh", "-c", r"printf '\r 10%%'; exec sleep 60").wait_for(
         "10%", timeout=20
     )
+
+
+def test_output_for_a_closed_stream_lands_in_none_of_insteps_files(instep):
+    result = instep(
+        "run", "--no-python", "printf", r"%s-%s\n", "stray", "line", preexec_fn=lambda: os.closerange(0, 2)
+    )
+    assert result.status == 0 and result.run_dir
+    assert not any("stray-line" in file.read_text() for file in result.run_dir.glob("*.json*"))

@@ -22,6 +22,7 @@ _COMMANDS = {
 
 def main(arguments: list[str] | None = None) -> int:
     try:
+        _fill_closed_streams()
         status = _dispatch(sys.argv[1:] if arguments is None else arguments)
         if sys.stdout is not None:
             sys.stdout.flush()
@@ -40,6 +41,13 @@ def main(arguments: list[str] | None = None) -> int:
     except OSError as error:
         say(str(error))
         return 1
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise the next file or socket would take a closed stream's number, and the ranks' output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def _dispatch(arguments: list[str]) -> int:
