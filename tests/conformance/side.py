@@ -50,6 +50,7 @@ def main() -> None:
         outcomes.append(results, outcome)
         print(f"  {outcome.status:<8}{outcome.seconds:5.1f} s  {name}", flush=True)
     (options.folder / "finished").touch()
+    gc.unfreeze()  # or extension modules report leaks at exit
 
 
 def run_apart(name: str, log: Path) -> Outcome:
