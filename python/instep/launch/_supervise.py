@@ -27,6 +27,7 @@ def _settings(plan: Plan) -> _core.Settings:
     private = {
         GUARD_VARIABLE: str(plan.guard.library),
         TORCH_VARIABLE: os.path.realpath(os.path.dirname(torch.origin or "")) if torch else "",
+        STORE_VARIABLE: "",
     }
     store = None
     if plan.store_socket is not None:

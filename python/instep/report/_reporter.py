@@ -32,7 +32,10 @@ class Reporter:
         while (event := self._supervisor.next_event()).kind != EventKind.ended:
             if event.dropped_before:
                 self._log("dropped", events=event.dropped_before)
-            self._report(event)
+            try:
+                self._report(event)
+            except Exception as error:  # a fault in a report is no reason to stop the job
+                self._say(f"cannot report a {event.kind.name}: {error!r}")
         # Under `watch` the command has printed its own account of the failure since.
         if self._plan.mode == "watch" and event.text == "verdict":
             self._supervisor.say(b"\n" + self._verdict_text)
@@ -74,7 +77,7 @@ class Reporter:
         if command := self._plan.policy.on_verdict:
             path = shlex.quote(str(self._plan.run_dir.absolute() / VERDICT_FILE))
             argv = [b"/bin/sh", b"-c", os.fsencode(f"{command} {path}")]
-            environment = [b"=".join(entry) for entry in os.environb.items()]
+            environment = [b"=".join(entry) for entry in os.environb.items() if entry[0] != b"INSTEP_RUN_DIR"]
             environment.append(f"INSTEP_RUN_ID={self._plan.run_id}".encode())
             self._supervisor.alert(Program(argv, environment, -1), _ALERT_LIMIT)
 

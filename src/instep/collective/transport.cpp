@@ -19,8 +19,12 @@ constexpr os::Time kNoSleep = os::Time::min();
 
 }  // namespace
 
-Transport::Transport(const os::Descriptor& segment, Rank rank)
-    : segment_(segment), rank_(rank), rounds_(segment_, rank), messages_(segment_, rank) {
+Transport::Transport(std::shared_ptr<const Segment> segment, Rank rank)
+    : mapping_(std::move(segment)),
+      segment_(*mapping_),
+      rank_(rank),
+      rounds_(segment_, rank),
+      messages_(segment_, rank) {
   if (rank < 0 || rank >= segment_.ranks()) {
     throw std::invalid_argument("the rank is not in this group");
   }
@@ -231,12 +235,6 @@ void Transport::close() {
   for (std::thread& worker : workers) {
     worker.join();
   }
-}
-
-bool Transport::in_callback() {
-  const std::lock_guard lock(queue_mutex_);
-  return std::ranges::any_of(
-      workers_, [](const std::thread& worker) { return worker.get_id() == std::this_thread::get_id(); });
 }
 
 }  // namespace instep::collective

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -25,7 +26,9 @@ class SleepListener {
 
 class Transport {
  public:
-  Transport(const os::Descriptor& segment, Rank rank);
+  Transport(const os::Descriptor& segment, Rank rank) : Transport(std::make_shared<Segment>(segment), rank) {}
+  // Ranks that are threads of one process can share a mapping, which lets a race detector follow them.
+  Transport(std::shared_ptr<const Segment> segment, Rank rank);
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
   ~Transport();
@@ -48,8 +51,6 @@ class Transport {
   void drain(SleepListener* listener = nullptr);
   // Fails what is left, tells the peers, and ends the workers, so it is not for a worker to call.
   void close();
-  // Whether this thread is one of the workers.
-  bool in_callback();
 
  private:
   // Each callback that blocks takes a worker. Gloo has two.
@@ -64,7 +65,8 @@ class Transport {
   [[nodiscard]] bool worker_needed() const;
   void wake_worker();
 
-  Segment segment_;
+  std::shared_ptr<const Segment> mapping_;
+  const Segment& segment_;
   Rank rank_;
 
   // Held while data moves.

@@ -43,14 +43,15 @@ journal::Record record_of(const Invocation& call, const rank::Group& group, bool
   return record;
 }
 
-std::chrono::milliseconds patience_of(const Invocation& call, const rank::Group& group, c10d::Backend& gloo) {
+std::chrono::milliseconds patience_of(const Invocation& call, const rank::Group& group,
+                                      c10d::Backend& backend) {
   // Only rank 0 keeps the time of a monitored barrier, so that it can name who is missing.
   const bool keeps_time = call.op != journal::Op::monitored_barrier || group.rank == 0;
   if (call.timeout && keeps_time) {
     return *call.timeout;
   }
-  const std::chrono::milliseconds timeout = timeout_of(gloo);
-  return timeout == group.lifted_timeout ? kEndless : timeout;
+  const std::chrono::milliseconds timeout = timeout_of(backend);
+  return timeout == group.unchosen_timeout ? kEndless : timeout;
 }
 
 class Guard final : public c10::OperatorKernel {
@@ -72,7 +73,10 @@ class Guard final : public c10::OperatorKernel {
       return pass_on();
     }
     Invocation call = operator_.read(arguments, group->size());
-    if (is_capturing(call.device)) {
+    // One rank may replay a graph, unseen, where another makes the call itself. And only Gloo says which
+    // send a recv from any rank has met.
+    if (is_capturing(call.device) || (call.root == journal::kAnyRank && !group->on_gloo)) {
+      group->record({.kind = journal::Record::Kind::withdrawn});
       return pass_on();
     }
     if (call.op == journal::Op::gather && call.root != group->rank) {
@@ -82,12 +86,15 @@ class Guard final : public c10::OperatorKernel {
     const bool on_gloo = call.device.is_cpu() ? group->on_gloo : backend->getBackendName() == "gloo";
     // NCCL pairs sends and receives in their order, whatever their tags.
     call.tag = on_gloo || call.device.is_cpu() ? call.tag : 0;
-    const journal::Record record = record_of(call, *group, on_gloo);
+    const auto patience =
+        on_gloo || backend->getBackendName() == "nccl" ? patience_of(call, *group, *backend) : kEndless;
+    journal::Record record = record_of(call, *group, on_gloo);
+    record.timeout_ms = rank::recorded_timeout(patience);
     if (!on_gloo) {
       run_recorded(*group, record, [&](journal::Serial) { pass_on(); });
       return;
     }
-    WatchedCall watched{group, {}, record.call, patience_of(call, *group, *backend)};
+    WatchedCall watched{group, {}, record.call, patience};
     const bool ours = call.device.is_cpu() && !call.foreign;
     if (ours && group->route == journal::Route::shared_memory) {
       validate(call, group->rank, group->size());
@@ -111,7 +118,15 @@ class Guard final : public c10::OperatorKernel {
     }
     run_recorded(*group, record, [&](journal::Serial serial) {
       watched.serial = serial;
-      pass_on();
+      try {
+        pass_on();
+      } catch (const c10::Error&) {
+        // The judge is about to lose track of the group, so Gloo must keep its time again.
+        if (timeout_of(*backend) == group->unchosen_timeout) {
+          backend->setTimeout(kProcessGroupDefaultTimeout);
+        }
+        throw;
+      }
       stack->back() =
           WorkPtr(c10::make_intrusive<WatchedWork>(stack->back().toCustomClass<c10d::Work>(), watched));
     });

@@ -160,7 +160,8 @@ journal::Call describe(const Invocation& call, journal::Rank rank) {
   described.dtype = mixed ? DType::bytes : described.dtype;
   described.count = bytes / size_of(described.dtype);
   if (described.point_to_point()) {
-    described.parts = static_cast<std::uint64_t>(call.tag);
+    described.parts =
+        static_cast<std::uint32_t>(call.tag) | (call.device.is_cpu() ? 0 : journal::kDeviceMessage);
   } else if (call.op == Op::all_to_all) {
     described.parts = balance_of(call.steps[0], rank);
   } else if (call.op == Op::sparse_all_reduce) {

@@ -3,6 +3,7 @@
 #include "instep/collective/moves.hpp"
 #include "instep/guard/errors.hpp"
 #include "instep/guard/sparse.hpp"
+#include "instep/rank/member.hpp"
 
 namespace instep::guard {
 namespace {
@@ -134,6 +135,7 @@ bool SharedWork::wait(std::chrono::milliseconds limit) {
     }
     return Work::wait(kNoTimeout);
   } catch (const c10::DistBackendError&) {
+    rank::Member::stay_if_exiting();
     group_->record(
         {.kind = journal::Record::Kind::wait_failed, .site = group_->sites.here().site, .subject = serial_});
     throw;
@@ -177,6 +179,9 @@ void SharedWork::complete(c10::ivalue::Future& future) {
 }
 
 FuturePtr SharedWork::getFuture() {
+  if (!finished()) {
+    group_->record({.kind = journal::Record::Kind::future_taken, .subject = serial_});
+  }
   const std::lock_guard lock(mutex_);
   if (!future_) {
     future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());

@@ -78,6 +78,8 @@ inline std::uintptr_t handle_of(const c10d::ProcessGroup& group) {
 }
 
 // It is read at each call, since the program may change it.
-inline std::chrono::milliseconds timeout_of(c10d::Backend& gloo) { return gloo.getBackendOptions()->timeout; }
+inline std::chrono::milliseconds timeout_of(c10d::Backend& backend) {
+  return backend.getBackendOptions()->timeout;
+}
 
 }  // namespace instep::guard

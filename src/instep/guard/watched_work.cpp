@@ -53,6 +53,7 @@ bool WatchedWork::wait(std::chrono::milliseconds limit) {
 
 FuturePtr WatchedWork::getFuture() {
   FuturePtr inner = inner_->getFuture();
+  watched_.group->record({.kind = journal::Record::Kind::future_taken, .subject = watched_.serial});
   if (watched_.group->route == journal::Route::stock || !inner->devices().empty()) {
     return inner;
   }

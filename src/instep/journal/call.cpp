@@ -105,8 +105,8 @@ std::string describe(const Call& call, Rank root) {
     text.append(" ").append(rule.root).append(root == kAnyRank ? " any rank"
                                                                : " rank " + std::to_string(root));
   }
-  if (call.point_to_point() && call.parts != 0) {
-    text += ", tag " + std::to_string(static_cast<std::int64_t>(call.parts));
+  if (call.point_to_point() && static_cast<std::int32_t>(call.parts) != 0) {
+    text += ", tag " + std::to_string(static_cast<std::int32_t>(call.parts));
   }
   return text;
 }

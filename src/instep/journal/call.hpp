@@ -39,7 +39,7 @@ struct Call {
   Rank root = 0;            // within the group; the peer of a send or recv
   std::uint64_t count = 0;  // elements of one rank's part; of all parts where they are uneven
   // A digest of the parts' sizes, where `count` does not give them. For all_to_all it is this rank's
-  // `balance`, and for send and recv the tag.
+  // `balance`, and for send and recv the tag, with kDeviceMessage if the tensor is on a device.
   std::uint64_t parts = 0;
 
   [[nodiscard]] std::uint64_t bytes() const { return count * size_of(dtype); }
@@ -47,6 +47,9 @@ struct Call {
   bool operator==(const Call&) const = default;
 };
 static_assert(sizeof(Call) == 24);
+
+// A device's messages may take another backend than the CPU's, and overtake them.
+inline constexpr std::uint64_t kDeviceMessage = std::uint64_t{1} << 32U;
 
 enum class Agreement : std::uint8_t {
   same,

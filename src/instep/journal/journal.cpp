@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <csignal>
 #include <stdexcept>
 
 namespace instep::journal {
@@ -36,11 +37,12 @@ void Writer::ring_doorbell() const { eventfd_write(doorbell_.get(), 1); }
 
 template <typename Ready>
 void Writer::wait_until(Ready ready) {
-  while (!ready()) {
+  while (!ready() && !orphaned_.load(kRelaxed)) {
     const os::Bell::Ticket ticket = layout_.room.arm();
     if (!ready()) {
       ring_doorbell();
-      layout_.room.sleep(ticket, os::kNever);
+      layout_.room.sleep(ticket, os::after(std::chrono::seconds(1)));
+      orphaned_.store(kill(layout_.supervisor, 0) != 0 && errno == ESRCH, kRelaxed);
     }
   }
 }

@@ -26,6 +26,7 @@ struct Layout {
 
   // Written by the supervisor.
   alignas(os::kCacheLine) std::atomic<std::uint64_t> read;
+  pid_t supervisor;
   std::atomic<bool> calls_held;
   std::atomic<bool> crash_seen;
   std::atomic<GroupId> ended_world;  // the default group of the last world that ended in a verdict
@@ -42,7 +43,7 @@ class Writer {
   // Writing to `doorbell`, an eventfd, makes the supervisor read now.
   Writer(const os::Descriptor& memory, os::Descriptor doorbell);
 
-  // Waits while the journal is full.
+  // Waits while the journal is full, for as long as the supervisor lives.
   Serial append(const Record& record);
   // Returns 0 once the table is full.
   std::uint32_t file_id(const std::string& name);
@@ -64,6 +65,7 @@ class Writer {
   os::Mapping memory_;
   Layout& layout_;
   os::Descriptor doorbell_;
+  std::atomic<bool> orphaned_ = false;
   std::mutex mutex_;
   std::unordered_map<std::string, std::uint32_t> file_ids_;
 };
@@ -72,7 +74,9 @@ class Writer {
 class Reader {
  public:
   static os::Descriptor create() { return os::create_shared_memory("instep-journal", sizeof(Layout)); }
-  explicit Reader(const os::Descriptor& memory) : memory_(memory), layout_(memory_.at<Layout>(0)) {}
+  explicit Reader(const os::Descriptor& memory) : memory_(memory), layout_(memory_.at<Layout>(0)) {
+    layout_.supervisor = getpid();
+  }
 
   // Calls `visit(serial, record)` for each new record, after adding new names to `files`.
   template <typename Visit>

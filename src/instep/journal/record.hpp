@@ -26,15 +26,16 @@ struct Site {
 struct Record {
   enum class Kind : std::uint8_t {
     call,
-    wait_began,   // `thread` sleeps until `subject` finishes
-    wait_ended,   // it runs again
-    wait_failed,  // a wait for `subject` raised
-    timed_out,    // `subject` passed a timeout that the user had set, which breaks its group
-    received,     // `subject`, a recv from any rank, met the send of `call.root`
-    withdrawn,    // the backend refused `subject`, so the group's numbers can no longer be trusted
-    drain_began,  // `thread` sleeps until its collectives in `group` finish, to destroy the group
-    closed,       // the rank has destroyed `group`
-    exiting,      // the program has ended, and the interpreter shuts down
+    wait_began,    // `thread` sleeps until `subject` finishes
+    future_taken,  // somebody may wait for `subject`, out of sight
+    wait_ended,    // it runs again
+    wait_failed,   // a wait for `subject` raised
+    timed_out,     // `subject` passed a timeout that the user had set, which breaks its group
+    received,      // `subject`, a recv from any rank, met the send of `call.root`
+    withdrawn,     // a call was refused, or ran unseen, so the group's numbers can no longer be trusted
+    drain_began,   // `thread` sleeps until its collectives in `group` finish, to destroy the group
+    closed,        // the rank has destroyed `group`
+    exiting,       // the program has ended, and the interpreter shuts down
   };
 
   Kind kind = Kind::call;
@@ -49,7 +50,7 @@ struct Record {
   Serial subject{};
   std::int32_t thread = 0;
   std::uint32_t backward_passes = 0;  // with DDP gradients, so far
-  std::uint32_t timeout_ms = 0;       // of a wait, where the user set one
+  std::uint32_t timeout_ms = 0;       // of a call or a wait, where the user set one
   std::uint32_t unused = 0;
 };
 static_assert(sizeof(Record) == 64);

@@ -17,6 +17,8 @@
 namespace instep::os {
 namespace {
 
+thread_local bool background_thread = false;
+
 std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   std::vector<char*> pointers;
   pointers.reserve(strings.size() + 1);
@@ -120,7 +122,10 @@ std::string signal_name(int signal) {
                                                      : "signal " + std::to_string(signal);
 }
 
+bool is_background_thread() { return background_thread; }
+
 void become_background_thread() {
+  background_thread = true;
   pthread_setname_np(pthread_self(), "instep");
   sigset_t signals;
   sigfillset(&signals);

@@ -38,6 +38,7 @@ std::string signal_name(int signal);
 
 // Names the calling thread, and leaves the program's signals to the program's own threads.
 void become_background_thread();
+bool is_background_thread();
 
 int usable_cores();
 

@@ -98,6 +98,16 @@ Traffic read_traffic(pid_t pid) {
   return {number_after(text, "rchar:").value_or(0), number_after(text, "wchar:").value_or(0)};
 }
 
+Usage usage_of(std::span<const pid_t> pids) {
+  Usage usage;
+  for (const pid_t pid : pids) {
+    const Traffic traffic = read_traffic(pid);
+    usage.cpu += read_stat(pid).value_or(ProcessStat{}).cpu;
+    usage.traffic += traffic.read + traffic.written;
+  }
+  return usage;
+}
+
 std::vector<pid_t> descendants_of(pid_t pid, std::span<const pid_t> except) {
   std::vector<pid_t> tree{pid};
   for (std::size_t next = 0; next < tree.size(); ++next) {

@@ -29,6 +29,14 @@ struct Traffic {
 // Bytes through read and write calls, whatever the kind of file.
 Traffic read_traffic(pid_t pid);
 
+struct Usage {
+  std::chrono::milliseconds cpu{};
+  std::uint64_t traffic = 0;
+  bool operator==(const Usage&) const = default;
+};
+
+Usage usage_of(std::span<const pid_t> pids);
+
 // Parents come before their children. The trees of `except` are left out.
 std::vector<pid_t> descendants_of(pid_t pid, std::span<const pid_t> except = {});
 bool descends_from(pid_t pid, pid_t ancestor);

@@ -24,7 +24,7 @@ struct Group {
   journal::Rank rank;
   std::vector<journal::Rank> members;  // as the user numbers them
   // The backend's timeout means "none" while it has this value, since the user did not choose it.
-  std::chrono::milliseconds lifted_timeout{};
+  std::chrono::milliseconds unchosen_timeout{};
   bool on_gloo = false;  // for CPU tensors
   journal::Route route = journal::Route::stock;
   std::unique_ptr<collective::Transport> transport;

@@ -86,32 +86,31 @@ Member::GroupId Member::begin_world(const std::string& meeting_place, Rank rank,
   std::iota(members.begin(), members.end(), 0);
   world_ =
       static_cast<GroupId>(ask(journal::Join{meeting_place, rank, size, chosen ? 0 : timeout.count()}).value);
-  return begin(world_, journal::Op::init_process_group, std::move(members),
-               chosen ? std::optional(timeout) : std::nullopt);
+  return begin(world_, journal::Op::init_process_group, std::move(members), timeout, chosen);
 }
 
 Member::GroupId Member::begin_group(const std::string& name, std::vector<Rank> members, Timeout timeout,
                                     bool chosen) {
   const auto id =
       static_cast<GroupId>(ask(journal::NewGroup{name, members, chosen ? 0 : timeout.count()}).value);
-  return begin(id, journal::Op::new_group, std::move(members),
-               chosen ? std::optional(timeout) : std::nullopt);
+  return begin(id, journal::Op::new_group, std::move(members), timeout, chosen);
 }
 
-Member::GroupId Member::begin(GroupId id, journal::Op op, std::vector<Rank> members,
-                              std::optional<Timeout> timeout) {
+Member::GroupId Member::begin(GroupId id, journal::Op op, std::vector<Rank> members, Timeout timeout,
+                              bool chosen) {
   if (id == GroupId::none) {
     return id;
   }
   const auto place = static_cast<Rank>(std::ranges::find(members, rank_) - members.begin());
-  const std::shared_ptr<Group> group(new Group{writer_, sites_, id, world_, place, std::move(members)});
+  const std::shared_ptr<Group> group(
+      new Group{writer_, sites_, id, world_, place, std::move(members), chosen ? Timeout::min() : timeout});
   const journal::Site site = sites_.here().site;
   const journal::Serial call =
       group->record({.lane = journal::Lane::setup, .call = {.op = op}, .site = site});
   group->record({.kind = Kind::wait_began,
                  .site = site,
                  .subject = call,
-                 .timeout_ms = recorded_timeout(timeout.value_or(Timeout::max()))});
+                 .timeout_ms = recorded_timeout(chosen ? timeout : Timeout::max())});
   const std::lock_guard lock(groups_mutex_);
   groups_[id] = {group, call};
   return id;
@@ -126,7 +125,6 @@ bool Member::attach(GroupId id, std::uintptr_t handle, bool on_gloo, Timeout lif
   const std::shared_ptr<Group> group = groups_.at(id).group;
   lock.unlock();
   group->record({.kind = Kind::wait_ended});
-  group->lifted_timeout = lifted;
   group->on_gloo = on_gloo;
   if (on_gloo) {
     const Reply reply = ask(journal::AskRoute{id});
@@ -138,6 +136,9 @@ bool Member::attach(GroupId id, std::uintptr_t handle, bool on_gloo, Timeout lif
       }
       group->transport = std::make_unique<collective::Transport>(reply.descriptors[0], group->rank);
     }
+  }
+  if (group->route != journal::Route::stock) {
+    group->unchosen_timeout = lifted;
   }
   lock.lock();
   groups_.at(id).handle = handle;
@@ -172,7 +173,8 @@ void Member::close(GroupId id, bool drain, bool unwinding) {
     return;
   }
   collective::Transport* transport = group->transport.get();
-  const bool from_callback = transport != nullptr && transport->in_callback();
+  const bool exiting = exiting_thread_ != 0;
+  const bool from_callback = transport != nullptr && os::is_background_thread();
   if (transport != nullptr && drain && !unwinding) {
     // Gloo too finishes what was started and never waited for.
     Waiting waiting(*group, {}, Timeout::max(), Kind::drain_began);
@@ -180,8 +182,8 @@ void Member::close(GroupId id, bool drain, bool unwinding) {
   }
   group->record({.kind = Kind::closed,
                  .unwinding = unwinding,
-                 .at_exit = exiting_,
-                 .site = exiting_ ? exit_site_ : sites_.here().site});
+                 .at_exit = exiting,
+                 .site = exiting ? exit_site_ : sites_.here().site});
   if (from_callback) {
     const std::lock_guard lock(groups_mutex_);
     closed_late_.push_back(group);
@@ -232,8 +234,15 @@ bool Member::report(journal::Raised raised, const std::vector<journal::Frame>& s
   return ask(std::move(raised)).value != 0;
 }
 
+void Member::stay_if_exiting() {
+  const std::int32_t exiting = current() == nullptr ? 0 : current()->exiting_thread_.load();
+  while (exiting != 0 && exiting != journal::this_thread_id() && !os::is_background_thread()) {
+    pause();
+  }
+}
+
 void Member::exit(bool failed) {
-  exiting_ = true;
+  exiting_thread_ = journal::this_thread_id();
   writer_.append({.kind = Kind::exiting, .site = exit_site_});
   std::unique_lock lock(groups_mutex_);
   const auto groups = groups_;

@@ -49,6 +49,9 @@ class Member {
   void note_exit_call() { exit_site_ = sites_.here().site; }
   // Closes every group.
   void exit(bool failed);
+  // A daemon thread whose call fails because the program ends never returns from this. Python would abort
+  // the process if the thread took the GIL while the interpreter shuts down.
+  static void stay_if_exiting();
 
  private:
   struct Entry {
@@ -66,8 +69,7 @@ class Member {
          CallSites::ThreadState thread_state);
   static Reply ask(const os::Descriptor& socket, journal::Request request);
   Reply ask(journal::Request request);
-  GroupId begin(GroupId id, journal::Op op, std::vector<journal::Rank> members,
-                std::optional<Timeout> timeout);
+  GroupId begin(GroupId id, journal::Op op, std::vector<journal::Rank> members, Timeout timeout, bool chosen);
   Entry take(GroupId id);
   [[noreturn]] void interrupt_after_verdicts();
 
@@ -80,12 +82,13 @@ class Member {
   GroupId world_ = GroupId::none;
   std::once_flag interrupter_started_;
   journal::Site exit_site_;
-  bool exiting_ = false;
+  std::atomic<std::int32_t> exiting_thread_ = 0;
 
   std::mutex groups_mutex_;
   std::map<GroupId, Entry> groups_;
   std::map<std::uintptr_t, std::shared_ptr<Group>> attached_;
-  std::vector<std::shared_ptr<Group>> closed_late_;  // destroyed from one of their own callbacks
+  std::vector<std::shared_ptr<Group>>
+      closed_late_;  // destroyed from a callback, which cannot join its own thread
 };
 
 }  // namespace instep::rank

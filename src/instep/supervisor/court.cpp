@@ -5,6 +5,7 @@ namespace {
 
 // After a verdict, for `finally` blocks and for making a new group.
 constexpr std::chrono::seconds kTimeToRecover{2};
+constexpr std::chrono::seconds kTimeToPassOn{10};
 
 // Samples are frequent while a wait is young, since a cycle is proved with them.
 bool sample_is_due(const World& world, const judge::Opinion& opinion, os::Time now) {
@@ -22,15 +23,16 @@ Court::Outcome Court::sit(os::Time now) {
   Outcome outcome;
   std::erase_if(registry_.worlds, [&](const std::shared_ptr<World>& world) {
     newest_world_ = std::max(newest_world_, world->id);
+    ranks_have_world_ |= world->of_launched_ranks;
     const bool pending_before = std::exchange(outcome.pending, false);
     hear(*world, now, outcome);
     enforce(*world, now, outcome);
     const bool finished =
-        !outcome.pending && world->deserted() && (settings_.watch || world->stop_at == os::kNever);
+        !outcome.pending && world->deserted() && (!world->of_launched_ranks || world->stop_at == os::kNever);
     outcome.pending |= pending_before;
     return finished;
   });
-  if (!settings_.watch && !dismissed_ && !outcome.pending && standing_.empty()) {
+  if (!settings_.watch && !dismissed_ && !outcome.pending && !ranks_convicted()) {
     hear_launch(now, outcome);
   }
   outcome.stop_job |= now >= stop_launch_at_;
@@ -58,13 +60,7 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
   }
   outcome.pending = opinion.pending;
   if (opinion.verdict) {
-    publish(std::move(*opinion.verdict), world.processes());
-    outcome.verdict = world.settled = true;
-    standing_.insert(world.id);
-    if (!settings_.observe) {
-      world.break_groups();
-      world.stop_at = now + kTimeToRecover;
-    }
+    convict(world, std::move(*opinion.verdict), now, outcome);
   } else if (opinion.notice && notice_is_due(opinion)) {
     // Each repeat comes when the wait has grown threefold.
     world.noticed_wait = opinion.notice->since;
@@ -74,15 +70,32 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
   }
 }
 
+void Court::convict(World& world, judge::Verdict verdict, os::Time now, Outcome& outcome) {
+  using judge::Kind;
+  world.settled = true;
+  const bool ending =
+      verdict.kind == Kind::left || verdict.kind == Kind::killed || verdict.kind == Kind::exception;
+  if (!ending || now >= excused_until_) {
+    publish(std::move(verdict), world.processes());
+    standing_.emplace(world.id, world.of_launched_ranks);
+    outcome.verdict |= world.of_launched_ranks;
+    side_verdict_at_ = world.of_launched_ranks ? side_verdict_at_ : now;
+    world.stop_at = settings_.observe ? os::kNever : now + kTimeToRecover;
+  }
+  if (!settings_.observe) {
+    world.break_groups();
+  }
+}
+
 void Court::enforce(World& world, os::Time now, Outcome& outcome) {
   if (standing_.contains(world.id) && world.regrouped()) {
     standing_.erase(world.id);
     world.stop_at = os::kNever;
-    outcome.regrouped = true;
+    outcome.regrouped |= world.of_launched_ranks;
     events_.push({.kind = Event::Kind::regrouped});
   } else if (now >= world.stop_at) {
     world.stop_at = os::kNever;
-    outcome.stop_job = !settings_.watch;
+    outcome.stop_job |= world.of_launched_ranks;
     for (const auto& process : world.processes()) {
       if (process && !process->facts.ending) {
         outcome.stop.push_back(process->facts.pid);
@@ -108,9 +121,12 @@ void Court::hear_launch(os::Time now, Outcome& outcome) {
   }
   outcome.pending = opinion.pending;
   if (opinion.verdict) {
-    publish(std::move(*opinion.verdict), registry_.launched);
+    // A wrapper, such as a shell script, fails because the group that it started has just had its verdict.
+    if (ranks_have_world_ || standing_.empty() || now - side_verdict_at_ > kTimeToPassOn) {
+      publish(std::move(*opinion.verdict), registry_.launched);
+    }
     outcome.verdict = true;
-    standing_.insert(GroupId::none);
+    standing_.emplace(GroupId::none, true);
     // A rank that has raised gets the time to finish its `finally` blocks and exit handlers.
     const bool unwinding = std::ranges::any_of(
         facts, [](const judge::RankFacts* rank) { return rank->raised && !rank->ending; });
@@ -145,8 +161,13 @@ void Court::dismiss() {
   }
 }
 
+bool Court::ranks_convicted() const {
+  return std::ranges::any_of(standing_, [](const auto& verdict) { return verdict.second; });
+}
+
+// A helper's world, such as an evaluation's, is the affair of the rank that started it.
 bool Court::convicted() const {
-  return settings_.watch ? standing_.contains(newest_world_) : !standing_.empty();
+  return ranks_convicted() || (!ranks_have_world_ && standing_.contains(newest_world_));
 }
 
 }  // namespace instep::supervisor

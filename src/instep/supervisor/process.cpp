@@ -81,29 +81,24 @@ void Process::sample(os::Time now, const std::map<pid_t, std::shared_ptr<Process
     }
   }
   tree.push_back(facts.pid);
-  Usage usage{.at = now};
-  for (const pid_t pid : tree) {
-    const os::Traffic traffic = os::read_traffic(pid);
-    usage.cpu += os::read_stat(pid).value_or(os::ProcessStat{}).cpu;
-    usage.traffic += traffic.read + traffic.written;
-  }
-  measure(usage);
+  measure(os::usage_of(tree), now);
 }
 
-void Process::measure(Usage usage) {
-  if (usage_ && usage.at - usage_->at < kShortestMeasure) {
+void Process::measure(os::Usage usage, os::Time now) {
+  if (usage_ && now - measured_at_ < kShortestMeasure) {
     return;
   }
-  facts.measured = usage_ && usage.at - usage_->at <= kLongestMeasure;
+  facts.measured = usage_ && now - measured_at_ <= kLongestMeasure;
   facts.working = false;
   if (usage_ && facts.measured) {
-    const std::chrono::duration<double> span = usage.at - usage_->at;
+    const std::chrono::duration<double> span = now - measured_at_;
     const double bytes = static_cast<double>(usage.traffic) - static_cast<double>(usage_->traffic);
     facts.working =
         usage.cpu - usage_->cpu > span * kWorkingCoreShare || bytes > span.count() * kWorkingBytesPerSecond;
   }
-  facts.last_progress = facts.working ? usage.at : facts.last_progress;
+  facts.last_progress = facts.working ? now : facts.last_progress;
   usage_ = usage;
+  measured_at_ = now;
 }
 
 void Process::sample_memory() {

@@ -32,15 +32,10 @@ struct Process {
   judge::Rank rank = 0;
 
  private:
-  struct Usage {
-    os::Time at;
-    os::Duration cpu{};
-    std::uint64_t traffic = 0;
-  };
+  void measure(os::Usage usage, os::Time now);
 
-  void measure(Usage usage);
-
-  std::optional<Usage> usage_;
+  std::optional<os::Usage> usage_;
+  os::Time measured_at_;
   std::optional<std::uint64_t> memory_kills_;
 };
 

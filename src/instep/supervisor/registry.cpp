@@ -158,6 +158,7 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
   world.seat(join.rank, process);
   process->world = *found;
   process->rank = join.rank;
+  world.of_launched_ranks |= process->facts.launched;
   if (process->launched_as == join.rank && join.size == std::ssize(launched)) {
     for (Rank rank = 0; rank < join.size; ++rank) {
       world.expect(rank, launched[rank]);

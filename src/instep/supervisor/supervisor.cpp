@@ -13,6 +13,8 @@ namespace {
 constexpr std::chrono::milliseconds kTurn{50};
 constexpr std::chrono::milliseconds kLongestTurn{500};
 constexpr std::chrono::milliseconds kTimeToTerminate{500};
+constexpr std::chrono::seconds kLeftoverIdleTime{1};
+constexpr int kMaxFaults = 100;
 // A process that outlasts SIGKILL by this long is stuck in the kernel.
 constexpr std::chrono::seconds kTimeToDie{10};
 
@@ -79,9 +81,13 @@ void Supervisor::run() {
     try {
       (this->*step)();
     } catch (const std::exception& error) {
-      events_.push({.text = error.what()});
-      broke_down_ = true;
-      stop_job(SIGTERM, kTimeToTerminate);
+      if (++faults_ == 1) {
+        events_.push({.text = error.what()});
+        stop_job(SIGTERM, kTimeToTerminate);
+      } else if (faults_ == kMaxFaults && !std::exchange(ended_, true)) {
+        // The ranks die with this thread.
+        events_.push({.kind = Event::Kind::ended, .number = 1});
+      }
     }
   };
   attempt(&Supervisor::launch);
@@ -170,7 +176,7 @@ void Supervisor::on_signal(int signal, bool from_terminal) {
     return;
   }
   // The command decides what a signal means. It shares our terminal, and so gets the terminal's by itself.
-  court_.dismiss();
+  court_.excuse_endings(now_ + settings_.shutdown_timeout);
   if (registry_.launched.empty() || registry_.launched[0]->facts.ending) {
     return;
   }
@@ -226,9 +232,12 @@ void Supervisor::supervise() {
     return;
   }
   // Whatever the ranks have left behind.
-  stopping_ = true;
   court_.dismiss();
   const std::vector<pid_t> left = job_processes();
+  if (!stopping_ && exit_status() == 0 && let_finish(left)) {
+    return;
+  }
+  stopping_ = true;
   stopper_.stop(left, SIGTERM, now_ + kTimeToTerminate, now_ + settings_.shutdown_timeout);
   if (given_up && !left.empty()) {
     events_.push({.text = "process " + std::to_string(left[0]) +
@@ -239,6 +248,25 @@ void Supervisor::supervise() {
     events_.push(
         {.kind = Event::Kind::ended, .text = court_.convicted() ? "verdict" : "", .number = exit_status()});
   }
+}
+
+// After a success, a child such as an upload may finish what it is doing.
+bool Supervisor::let_finish(std::vector<pid_t> left) {
+  std::erase(left, store_);
+  if (left.empty()) {
+    return false;
+  }
+  const os::Usage usage = os::usage_of(left);
+  if (!leftovers_ || leftovers_->usage != usage) {
+    leftovers_ = {leftovers_ ? leftovers_->since : now_, now_, usage};
+  }
+  if (now_ - leftovers_->active_at < kLeftoverIdleTime &&
+      now_ - leftovers_->since < settings_.shutdown_timeout) {
+    return true;
+  }
+  events_.push({.text = "the job has finished; ending " + std::to_string(left.size()) +
+                        " of its processes that still run, such as pid " + std::to_string(left[0])});
+  return false;
 }
 
 // Each rank gets the signal with its process group, as under torchrun. The store serves until they are gone.
@@ -289,7 +317,7 @@ int Supervisor::exit_status() const {
   if (stop_signal_ != 0) {
     return 128 + stop_signal_;
   }
-  int status = broke_down_ || (court_.convicted() && !settings_.observe) ? 1 : 0;
+  int status = faults_ > 0 || (court_.convicted() && !settings_.observe) ? 1 : 0;
   for (const auto& process : registry_.launched) {
     if (const int own = process->facts.ending ? status_of(*process->facts.ending) : 1; own != 0) {
       status = settings_.watch ? own : 1;

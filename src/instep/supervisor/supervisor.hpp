@@ -33,6 +33,12 @@ class Supervisor {
     os::Time deadline;
   };
 
+  struct Leftovers {
+    os::Time since;
+    os::Time active_at;
+    os::Usage usage;
+  };
+
   void run();
   void launch();
   void turn();
@@ -40,6 +46,7 @@ class Supervisor {
   void on_signal(int signal, bool from_terminal);
   void reap();
   void supervise();
+  bool let_finish(std::vector<pid_t> left);
   void stop_job(int signal, os::Duration grace);
   void tend_alerts();
   [[nodiscard]] std::vector<pid_t> job_processes() const;
@@ -60,7 +67,8 @@ class Supervisor {
   pid_t store_ = 0;
   int stop_signal_ = 0;
   bool stopping_ = false;
-  bool broke_down_ = false;
+  int faults_ = 0;  // of the loop itself
+  std::optional<Leftovers> leftovers_;
   std::optional<os::Time> give_up_at_;
   bool ended_ = false;
   std::map<pid_t, Alert> alerts_;

@@ -50,7 +50,8 @@ class World {
   const GroupId id;
   const std::string meeting_place;
   const bool reused;
-  bool settled = false;  // it has had its verdict, or needs none
+  bool of_launched_ranks = false;  // as opposed to processes that those, or a watched command, started
+  bool settled = false;            // it has had its verdict, or needs none
 
   // For the supervisor's pacing of samples and notices.
   os::Time sampled_at{};
