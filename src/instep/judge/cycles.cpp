@@ -21,10 +21,28 @@ constexpr auto kBystanders = std::to_array<std::string_view>({
 });
 
 bool blocks(const Scene& scene, const Need& need, bool asleep_only) {
-  return !need.failed && !need.missing.empty() && !scene.ended(need.rank) && (need.asleep || !asleep_only);
+  return scene.stands(need) && !need.missing.empty() && (need.asleep || !asleep_only);
 }
 
-// Starts from all who wait, and frees each rank that has a wait which free ranks can end.
+// Frees each rank that has a wait which free ranks can end.
+void free_ranks(const Scene& scene, bool asleep_only, std::set<Rank>& stuck) {
+  for (bool changed = true; changed;) {
+    changed = false;
+    for (const Need& need : scene.needs) {
+      if (!stuck.contains(need.rank) || !scene.stands(need) || (asleep_only && !need.asleep)) {
+        continue;
+      }
+      const auto is_free = [&](Rank rank) { return !stuck.contains(rank); };
+      const auto may_send = [&](Rank rank) { return is_free(rank) && !scene.departure(*need.group, rank); };
+      if (std::ranges::all_of(need.missing, is_free) ||
+          (need.any_one_will_do() && std::ranges::any_of(need.missing, may_send))) {
+        changed |= stuck.erase(need.rank) > 0;
+      }
+    }
+  }
+}
+
+// The ranks of the cycles, without those that only wait for them.
 std::set<Rank> stuck_ranks(const Scene& scene, bool asleep_only) {
   std::set<Rank> stuck;
   for (const Need& need : scene.needs) {
@@ -32,24 +50,41 @@ std::set<Rank> stuck_ranks(const Scene& scene, bool asleep_only) {
       stuck.insert(need.rank);
     }
   }
-  const auto is_free = [&](Rank rank) { return !stuck.contains(rank); };
-  for (bool changed = true; changed;) {
-    changed = false;
+  free_ranks(scene, asleep_only, stuck);
+  for (bool changed = !stuck.empty(); changed;) {
+    std::vector<bool> awaited(scene.ledger.size());
     for (const Need& need : scene.needs) {
-      if (!need.failed && (need.asleep || !asleep_only) &&
-          (need.any_one_will_do() && !need.missing.empty() ? std::ranges::any_of(need.missing, is_free)
-                                                           : std::ranges::all_of(need.missing, is_free))) {
-        changed |= stuck.erase(need.rank) > 0;
+      if (stuck.contains(need.rank) && blocks(scene, need, asleep_only)) {
+        std::ranges::for_each(need.missing, [&](Rank rank) { awaited[rank] = true; });
       }
     }
+    changed = std::erase_if(stuck, [&](Rank rank) { return !awaited[rank]; }) != 0;
   }
   return stuck;
 }
 
+// A callback on a collective's future may make calls, and needs no Python thread until it runs.
+bool has_collective_under_way(const Scene& scene, const std::set<Rank>& stuck, Rank rank) {
+  for (const auto& [id, group] : scene.ledger.groups()) {
+    const auto place = group.places.find(rank);
+    const Group::Lane& lane = group.lanes[static_cast<std::size_t>(journal::Lane::cpu)];
+    if (place == group.places.end()) {
+      continue;
+    }
+    const std::deque<Entry>& open = lane.open[place->second];
+    const auto first = std::ranges::find(open, true, &Entry::future_taken);
+    if (first != open.end() && std::ranges::none_of(group.missing_for(*first), [&](Rank other) {
+          return stuck.contains(other) || scene.departure(group, other);
+        })) {
+      return true;
+    }
+  }
+  return false;
+}
+
 bool could_still_call(const Scene& scene, Rank rank, const ThreadFacts& thread) {
-  const bool waits = std::ranges::any_of(scene.needs, [&](const Need& need) {
-    return need.rank == rank && need.thread == thread.id && need.asleep;
-  });
+  const bool waits = std::ranges::any_of(
+      scene.needs_of(rank), [&](const Need* need) { return need->thread == thread.id && need->asleep; });
   if (waits || thread.stack.empty()) {
     return false;
   }
@@ -84,6 +119,9 @@ std::string doubt_about(const Scene& scene, const std::set<Rank>& stuck, Time si
         })) {
       return "Another thread of " + name_ranks({rank}) + " may still make the call.";
     }
+    if (has_collective_under_way(scene, stuck, rank)) {
+      return "A callback of " + name_ranks({rank}) + " may still make the call.";
+    }
   }
   return "";
 }
@@ -99,40 +137,82 @@ std::vector<Rank> minority_by(const std::vector<Rank>& ranks, Key key_of) {
   return minority_of(sides);
 }
 
-void explain(const Scene& scene, const std::vector<Rank>& ranks, Verdict& verdict) {
-  const auto call_of = [&](Rank rank) {
-    const auto need = std::ranges::find_if(
-        scene.needs, [&](const Need& n) { return n.rank == rank && blocks(scene, n, false); });
-    return need->entry;
-  };
-  const auto count = [&](journal::Op op) {
-    return std::ranges::count_if(ranks, [&](Rank rank) { return call_of(rank)->record.call.op == op; });
-  };
-  const auto made = [&](Rank rank) -> const auto& { return scene.ledger.rank(rank).groups_made; };
-  if (count(journal::Op::new_group) > 0) {
-    verdict.hint = "Every rank must call new_group for every group, its own or not, in the same order.";
-    // The first call in which any two ranks differ, among those who got that far.
-    for (std::size_t call = 0; verdict.culprits.empty(); ++call) {
-      std::vector<Rank> callers;
-      std::ranges::copy_if(scene.ledger.default_group().members, std::back_inserter(callers),
-                           [&](Rank rank) { return call < made(rank).size(); });
-      if (callers.empty()) {
-        verdict.culprits =
-            minority_by(scene.ledger.default_group().members, [&](Rank rank) { return made(rank).size(); });
-        return;
-      }
-      if (std::ranges::any_of(callers,
-                              [&](Rank rank) { return made(rank)[call] != made(callers[0])[call]; })) {
-        verdict.culprits = minority_by(callers, [&](Rank rank) { return made(rank)[call]; });
-        return;
-      }
+const Need& wait_of(const Scene& scene, Rank rank, bool asleep) {
+  return **std::ranges::find_if(scene.needs_of(rank),
+                                [&](const Need* need) { return blocks(scene, *need, asleep); });
+}
+
+// If one rank is wrong, every cycle passes through it. So a rank is named when that holds for it alone.
+// Mere numbers show nothing: the rank that skipped a send waits in the next barrier with the majority.
+std::vector<Rank> culprits_of(const Scene& scene, const std::set<Rank>& stuck, bool asleep) {
+  const auto is_stuck = [&](Rank rank) { return stuck.contains(rank); };
+  std::set<Rank> suspects;
+  for (const Need& need : scene.needs) {
+    if (!is_stuck(need.rank) || !blocks(scene, need, asleep)) {
+      continue;
+    }
+    if (need.any_one_will_do()) {
+      return {};
+    }
+    if (std::ranges::count_if(need.missing, is_stuck) == 1) {
+      suspects.insert(*std::ranges::find_if(need.missing, is_stuck));
     }
   }
-  verdict.culprits = minority_by(ranks, [&](Rank rank) {
-    const Entry& entry = *call_of(rank);
-    return std::tuple(entry.record.group, entry.record.lane, entry.number, entry.number == 0 ? rank : 0);
+  std::vector<Rank> culprits;
+  for (const Rank suspect : suspects) {
+    std::set<Rank> rest = stuck;
+    rest.erase(suspect);
+    free_ranks(scene, asleep, rest);
+    if (rest.empty() && !culprits.empty()) {
+      return {};
+    }
+    if (rest.empty()) {
+      culprits.push_back(suspect);
+    }
+  }
+  // Where all of them belong in each of the calls, it is a mismatch like any other.
+  const auto needs_all = [&](Rank rank) {
+    const Need& need = wait_of(scene, rank, asleep);
+    return need.entry->number != 0 &&
+           std::ranges::all_of(stuck, [&](Rank other) { return need.group->places.contains(other); });
+  };
+  if (!culprits.empty() || !std::ranges::all_of(stuck, needs_all)) {
+    return culprits;
+  }
+  return minority_by({stuck.begin(), stuck.end()}, [&](Rank rank) {
+    const Entry& entry = *wait_of(scene, rank, asleep).entry;
+    return std::tuple(entry.record.group, entry.record.lane, entry.number);
   });
-  if (count(journal::Op::send) == std::ssize(ranks)) {
+}
+
+// The minority in the first new_group in which any two ranks differ.
+std::vector<Rank> first_to_differ(const Scene& scene) {
+  const auto made = [&](Rank rank) -> const auto& { return scene.ledger.rank(rank).groups_made; };
+  for (std::size_t call = 0;; ++call) {
+    std::vector<Rank> callers;
+    std::ranges::copy_if(scene.ledger.default_group().members, std::back_inserter(callers),
+                         [&](Rank rank) { return call < made(rank).size(); });
+    if (callers.empty()) {
+      return {};
+    }
+    if (std::ranges::any_of(callers, [&](Rank rank) { return made(rank)[call] != made(callers[0])[call]; })) {
+      return minority_by(callers, [&](Rank rank) { return made(rank)[call]; });
+    }
+  }
+}
+
+void explain(const Scene& scene, const std::set<Rank>& stuck, bool asleep, Verdict& verdict) {
+  const auto count = [&](journal::Op op) {
+    return std::ranges::count_if(
+        stuck, [&](Rank rank) { return wait_of(scene, rank, asleep).entry->record.call.op == op; });
+  };
+  verdict.culprits = culprits_of(scene, stuck, asleep);
+  if (count(journal::Op::new_group) > 0) {
+    verdict.hint = "Every rank must call new_group for every group, its own or not, in the same order.";
+    if (verdict.culprits.empty()) {
+      verdict.culprits = first_to_differ(scene);
+    }
+  } else if (count(journal::Op::send) == std::ssize(stuck)) {
     verdict.hint =
         "A send waits for its recv, and every one of these ranks sends first. Use isend, or "
         "batch_isend_irecv.";
@@ -150,9 +230,9 @@ std::optional<Cycle> find_cycle(const Scene& scene) {
   Time since = Time::min();
   std::set<Rank> main_thread_waits;
   for (const Need& need : scene.needs) {
-    if (stuck.contains(need.rank)) {
+    if (stuck.contains(need.rank) && scene.stands(need)) {
       since = std::max(since, need.since);
-      if (need.thread == scene.facts(need.rank)->pid) {
+      if (need.asleep && need.thread == scene.facts(need.rank)->pid) {
         main_thread_waits.insert(need.rank);
       }
     }
@@ -161,7 +241,7 @@ std::optional<Cycle> find_cycle(const Scene& scene) {
   Verdict verdict{.kind = Kind::mismatch,
                   .summary = agree(ranks, "waits for itself", "wait for each other"),
                   .ranks = scene.lines()};
-  explain(scene, ranks, verdict);
+  explain(scene, stuck, asleep, verdict);
   const std::string doubt = asleep ? doubt_about(scene, stuck, since)
                                    : "These calls may still be running ahead of their ranks' waits.";
   verdict.hint += (verdict.hint.empty() || doubt.empty() ? "" : "\n") + doubt;

@@ -1,14 +1,9 @@
 // Ranks that raised, died or left.
 
-#include <csignal>
-
 #include "instep/judge/hints.hpp"
 
 namespace instep::judge {
 namespace {
-
-// A rank that destroys its group in a `finally` block gets this long to show its exception.
-constexpr std::chrono::milliseconds kUnwindingGrace{2000};
 
 struct Fault {
   Rank rank;
@@ -17,45 +12,66 @@ struct Fault {
   std::string what;
 };
 
-const Closing* closing_of(const Group& group, Rank rank) {
-  const auto found = group.closed.find(rank);
-  return found == group.closed.end() ? nullptr : &found->second;
+// It has ended with an error, or left while another rank needs it.
+bool gave_up(const Scene& scene, Rank rank) {
+  return (scene.ended(rank) && scene.facts(rank)->ending->status.value_or(0) != 0) ||
+         std::ranges::any_of(scene.needs, [&](const Need& need) {
+           return (need.asleep || need.failed) && !need.any_one_will_do() &&
+                  std::ranges::count(need.missing, rank) != 0 && scene.departure(*need.group, rank);
+         });
 }
 
-// When the rank became unable to make a call in the group, if it has.
-std::optional<Time> departure_of(const Scene& scene, const Group& group, Rank rank) {
-  const Closing* closing = closing_of(group, rank);
-  closing = closing != nullptr ? closing : closing_of(scene.ledger.default_group(), rank);
-  if (closing != nullptr) {
-    return closing->at +
-           (closing->record.unwinding && !scene.ended(rank) ? kUnwindingGrace - kGrace : Duration{});
+// Stock PyTorch lets a program end with a receive that nobody answers, or with work that it never waited for.
+bool may_be_abandoned(const Scene& scene, const Need& need) {
+  const RankFacts* facts = scene.facts(need.rank);
+  if (need.entry == nullptr || need.draining || facts == nullptr) {
+    return true;
   }
-  return scene.ended(rank) ? std::optional(scene.facts(rank)->ending->at) : std::nullopt;
+  const journal::Record& record = need.entry->record;
+  // A device's wait is out of sight, but nothing behind an unmet send on its stream will ever run.
+  const bool awaited = need.asleep || need.failed || (record.call.op == journal::Op::send && record.blocking);
+  const bool listener = record.call.point_to_point() && (need.thread != facts->pid || !awaited);
+  const bool fatal = scene.echoed(need.rank) || (need.failed && gave_up(scene, need.rank));
+  return !fatal && (listener || (scene.ended(need.rank) && !need.failed && !facts->exiting));
+}
+
+// The ranks that have left, if the need can never be met without them.
+std::vector<Rank> stranded_by(const Scene& scene, const Need& need) {
+  std::vector<Rank> gone;
+  std::ranges::copy_if(need.missing, std::back_inserter(gone),
+                       [&](Rank rank) { return scene.departure(*need.group, rank).has_value(); });
+  return need.any_one_will_do() && gone.size() < need.missing.size() ? std::vector<Rank>{} : gone;
 }
 
 bool outlived_by_a_waiter(const Scene& scene, Rank rank) {
   return std::ranges::any_of(scene.needs, [&](const Need& need) {
-    return need.rank != rank && (!scene.ended(need.rank) || scene.echoed(need.rank)) &&
-           (need.missing.empty() || std::ranges::find(need.missing, rank) != need.missing.end());
+    if (need.rank == rank || (scene.ended(need.rank) && !scene.reacts(need.rank))) {
+      return false;
+    }
+    if (!need.missing.empty()) {
+      return std::ranges::count(need.missing, rank) != 0 && !may_be_abandoned(scene, need) &&
+             !stranded_by(scene, need).empty();
+    }
+    // All have made the call, and the rank may have gone in the middle of it.
+    return need.group->places.contains(rank) && !need.group->closed.contains(rank) &&
+           need.since <= scene.departure(*need.group, rank);
   });
 }
 
 std::optional<Fault> fault_of(const Scene& scene, Rank rank) {
   const RankFacts* facts = scene.facts(rank);
+  if (facts == nullptr || !(facts->raised || facts->ending) || scene.echoed(rank)) {
+    return std::nullopt;
+  }
   // What becomes of a process after it has left in good order is no business of this world.
   const Closing* closing = closing_of(scene.ledger.default_group(), rank);
-  const bool left_in_order =
-      closing != nullptr && !closing->record.unwinding && !outlived_by_a_waiter(scene, rank);
-  if (facts == nullptr || left_in_order || scene.echoed(rank)) {
+  if (closing != nullptr && !closing->record.unwinding && !outlived_by_a_waiter(scene, rank)) {
     return std::nullopt;
   }
   if (const auto& raised = facts->raised) {
     const std::string message = raised->message.substr(0, raised->message.find('\n'));
     return Fault{rank, Kind::exception, facts->raised_at,
                  "raised " + raised->type + (message.empty() ? "" : ": " + printable(message, 240))};
-  }
-  if (!facts->ending) {
-    return std::nullopt;
   }
   const Ending& ending = *facts->ending;
   const std::string what = describe(ending, facts->exiting.has_value());
@@ -64,10 +80,8 @@ std::optional<Fault> fault_of(const Scene& scene, Rank rank) {
     const bool failed = ending.status.value_or(0) != 0 && facts->launched;
     return failed ? std::optional(Fault{rank, Kind::exception, ending.at, what}) : std::nullopt;
   }
-  // Parents end their workers with these, and that is no fault unless it strands somebody.
-  const int signal = ending.signal.value_or(SIGTERM);
-  if ((signal == SIGTERM || signal == SIGINT || signal == SIGHUP) && !facts->launched &&
-      !outlived_by_a_waiter(scene, rank)) {
+  // That is no fault unless it strands somebody.
+  if (dismissed(*facts) && !outlived_by_a_waiter(scene, rank)) {
     return std::nullopt;
   }
   return Fault{rank, Kind::killed, ending.at, ending.signal ? "was " + what : "was killed"};
@@ -85,20 +99,33 @@ std::string hint_for(const RankFacts& facts) {
          std::to_string(facts.resident_bytes >> kMiBShift) + " MiB.";
 }
 
-// The ranks without which the need can never be met, and since when.
-std::optional<Finding> stranded(const Scene& scene, const Need& need) {
+struct Stranding {
+  const Need* need;
   std::vector<Rank> gone;
-  Time since = need.since;
-  for (const Rank rank : need.missing) {
-    if (const auto at = departure_of(scene, *need.group, rank)) {
-      gone.push_back(rank);
-      since = gone.size() == 1 || need.any_one_will_do() ? std::max(since, *at) : since;
-    }
-  }
-  if (gone.empty() || (need.any_one_will_do() && gone.size() < need.missing.size())) {
+  bool guesswork;  // any one of several ranks could have met the need
+  Time since;
+};
+
+std::optional<Stranding> stranding_of(const Scene& scene, const Need& need, Among among) {
+  std::vector<Rank> gone = may_be_abandoned(scene, need) ? std::vector<Rank>{} : stranded_by(scene, need);
+  const auto excused = std::erase_if(
+      gone, [&](Rank rank) { return among == Among::causes ? scene.reacts(rank) : scene.echoed(rank); });
+  if (gone.empty() || (need.any_one_will_do() && excused != 0) ||
+      (among == Among::causes && need.entry->after_failure)) {
     return std::nullopt;
   }
   std::ranges::sort(gone);
+  std::vector<Time> times;
+  for (const Rank rank : gone) {
+    times.push_back(*scene.departure(*need.group, rank));
+  }
+  const Time at = need.any_one_will_do() ? std::ranges::max(times) : std::ranges::min(times);
+  return Stranding{&need, gone, need.any_one_will_do() && gone.size() > 1, std::max(need.since, at)};
+}
+
+Finding finding_for(const Scene& scene, const Stranding& stranding) {
+  const Need& need = *stranding.need;
+  const std::vector<Rank>& gone = stranding.gone;
   std::set<Rank> waiting;
   for (const Need& other : scene.needs) {
     if (std::ranges::find(other.missing, gone[0]) != other.missing.end()) {
@@ -116,33 +143,21 @@ std::optional<Finding> stranded(const Scene& scene, const Need& need) {
                                ? ""
                                : ", call " + std::to_string(need.entry->number);
   return Finding{{.kind = Kind::left,
-                  .culprits = gone,
+                  .culprits = stranding.guesswork ? std::vector<Rank>{} : gone,
                   .summary = name_ranks(gone) + " left while " +
                              agree({waiting.begin(), waiting.end()}, "still needs ", "still need ") +
                              (gone.size() == 1 ? "it (" : "them (") + scene.name(*need.group) + call + ")",
                   .hint = hint_for_departure(scene, need, gone),
                   .ranks = scene.lines(lines)},
-                 since + kGrace};
-}
-
-// Stock PyTorch lets a program end with a receive that nobody answers, or with work that it never waited for.
-bool may_be_abandoned(const Scene& scene, const Need& need) {
-  const RankFacts* facts = scene.facts(need.rank);
-  if (need.entry == nullptr || need.draining || facts == nullptr) {
-    return true;
-  }
-  const bool listener = need.entry->record.call.point_to_point() &&
-                        (need.thread != facts->pid || !(need.asleep || need.failed));
-  return !scene.echoed(need.rank) &&
-         (listener || (scene.ended(need.rank) && !need.failed && !facts->exiting));
+                 stranding.since + kGrace};
 }
 
 }  // namespace
 
-std::optional<Finding> find_failure(const Scene& scene) {
+std::optional<Finding> find_failure(const Scene& scene, Among among) {
   std::vector<Fault> faults;
   for (Rank rank = 0; rank < scene.ledger.size(); ++rank) {
-    if (auto fault = fault_of(scene, rank)) {
+    if (auto fault = among == Among::causes && scene.reacts(rank) ? std::nullopt : fault_of(scene, rank)) {
       faults.push_back(std::move(*fault));
     }
   }
@@ -154,7 +169,8 @@ std::optional<Finding> find_failure(const Scene& scene) {
   std::vector<Rank> alike;
   std::vector<RankLine> lines;
   for (const Fault& fault : faults) {
-    if (fault.kind == first.kind && (fault.kind == Kind::exception || fault.what == first.what)) {
+    if (fault.what == first.what ||
+        (among == Among::causes && fault.kind == Kind::exception && first.kind == Kind::exception)) {
       verdict.culprits.push_back(fault.rank);
       if (!scene.facts(fault.rank)->raised) {
         lines.push_back(scene.line_of_ending(fault.rank, *scene.facts(fault.rank)));
@@ -170,25 +186,16 @@ std::optional<Finding> find_failure(const Scene& scene) {
   return Finding{verdict, first.at + kGrace};
 }
 
-std::optional<Finding> find_departure(const Scene& scene) {
-  // A rank that failed because another left has left too, but it is not the cause.
-  const auto rank_of = [&](const Finding& finding) {
-    const bool echo =
-        std::ranges::all_of(finding.verdict.culprits, [&](Rank rank) { return scene.echoed(rank); });
-    return std::pair(echo, finding.ripe_at);
-  };
-  std::optional<Finding> best;
+std::optional<Finding> find_departure(const Scene& scene, Among among) {
+  std::optional<Stranding> best;
   for (const Need& need : scene.needs) {
-    auto finding = may_be_abandoned(scene, need) ? std::nullopt : stranded(scene, need);
-    if (finding && (!best || rank_of(*finding) < rank_of(*best))) {
-      best = std::move(finding);
+    auto found = stranding_of(scene, need, among);
+    if (found &&
+        (!best || std::tie(found->guesswork, found->since) < std::tie(best->guesswork, best->since))) {
+      best = std::move(found);
     }
   }
-  if (!best || rank_of(*best).first) {
-    return std::nullopt;
-  }
-  std::erase_if(best->verdict.culprits, [&](Rank rank) { return scene.echoed(rank); });
-  return best;
+  return best ? std::optional(finding_for(scene, *best)) : std::nullopt;
 }
 
 // A collective has raised, and no other rule explains why.
@@ -197,7 +204,9 @@ std::optional<Finding> find_cause_of_echo(const Scene& scene) {
   std::vector<Rank> gone;
   for (Rank rank = 0; rank < scene.ledger.size(); ++rank) {
     if (!scene.echoed(rank)) {
-      if (departure_of(scene, scene.ledger.default_group(), rank)) {
+      // A rank that leaves in good order finishes its calls first.
+      const Closing* closing = closing_of(scene.ledger.default_group(), rank);
+      if (!scene.reacts(rank) && (closing != nullptr ? closing->record.unwinding : scene.ended(rank))) {
         gone.push_back(rank);
       }
     } else if (!first || scene.facts(rank)->raised_at < scene.facts(*first)->raised_at) {
@@ -211,7 +220,8 @@ std::optional<Finding> find_cause_of_echo(const Scene& scene) {
   Finding finding{{.ranks = scene.lines()}, facts.raised_at + kGrace};
   Verdict& verdict = finding.verdict;
   const auto& expiry = scene.ledger.expiry();
-  const Need* need = scene.first_need(*first);
+  const auto failed = std::ranges::find(scene.needs_of(*first), true, &Need::failed);
+  const Need* need = failed == scene.needs_of(*first).end() ? scene.first_need(*first) : *failed;
   if (const auto missing = expiry ? expiry->missing : (need != nullptr ? need->missing : std::vector<Rank>{});
       !missing.empty()) {
     const Entry& entry = expiry ? expiry->entry : *need->entry;

@@ -24,20 +24,24 @@ bool in_forward(const Camp& camp) {
 }
 
 // Such as "Rank 0 is in its 10th backward pass; rank 1 ran 9".
-std::string count_passes(const Scene& scene, const Entry& gradients, const std::vector<Rank>& ahead,
+std::string count_passes(const std::vector<Rank>& ahead, std::uint32_t pass,
                          const std::vector<Rank>& behind) {
-  return sentence(agree(ahead, "is in its ", "are in their ")) + ordinal(gradients.record.backward_passes) +
-         " backward pass; " + name_ranks(behind) + " ran " +
-         std::to_string(scene.ledger.rank(behind[0]).backward_passes);
+  return sentence(agree(ahead, "is in its ", "are in their ")) + ordinal(pass) + " backward pass; " +
+         name_ranks(behind) + " ran " + std::to_string(pass - 1);
 }
 
-std::string against_gradients(const Scene& scene, const Camp& gradients, const Camp& other) {
-  const std::string passes = count_passes(scene, *gradients.entry, gradients.ranks, other.ranks);
-  if (scene.ledger.rank(other.ranks[0]).backward_passes >= gradients.entry->record.backward_passes) {
+std::string against_gradients(const Camp& gradients, const Camp& other) {
+  const std::uint32_t pass = gradients.entry->record.backward_passes;
+  if (other.entry->record.backward_passes == pass) {
     return sentence(name_ranks(other.ranks)) +
            " left this backward pass with gradients still to come, as unused parameters do.\n"
            "If the model has branches, pass find_unused_parameters=True to DDP.";
   }
+  // Counts that are further apart were never meant to agree, as with models in groups of their own.
+  if (other.entry->record.backward_passes + 1 != pass) {
+    return "";
+  }
+  const std::string passes = count_passes(gradients.ranks, pass, other.ranks);
   if (in_forward(other)) {
     return passes +
            " and started another forward pass.\nUnder DDP, no rank may skip a backward pass or run a forward "
@@ -82,7 +86,7 @@ std::string for_pair(const Scene& scene, const Camp& first, const Camp& second) 
     return origin_of(second) == Origin::ddp_gradients
                ? "The ranks reduce different gradients: their models differ, or they run backward through "
                  "different models."
-               : against_gradients(scene, first, second);
+               : against_gradients(first, second);
   }
   if (in_forward(first) && (origin_of(second) == Origin::user || origin_of(second) == Origin::objects)) {
     return sentence(agree(first.ranks, "runs", "run")) +
@@ -93,7 +97,10 @@ std::string for_pair(const Scene& scene, const Camp& first, const Camp& second) 
   const journal::Record& one = first.entry->record;
   const journal::Record& other = second.entry->record;
   // On different lines they are most likely different calls that happen to be of one kind.
-  const bool same_call = one.call.op == other.call.op && one.site.line == other.site.line;
+  const RankLine here = scene.line_at(first.entry->rank, "", one.site);
+  const RankLine there = scene.line_at(second.entry->rank, "", other.site);
+  const bool same_call = one.call.op == other.call.op && !here.file.empty() && here.file == there.file &&
+                         here.line == there.line;
   return same_call && one.origin == Origin::user && other.origin == Origin::user
              ? for_one_operation(one.call, other.call)
              : "";
@@ -116,7 +123,12 @@ std::string hint_for_departure(const Scene& scene, const Need& need, const std::
   if (need.entry == nullptr || need.entry->record.origin != Origin::ddp_gradients) {
     return "";
   }
-  return count_passes(scene, *need.entry, {need.rank}, gone) +
+  const std::uint32_t pass = need.entry->record.backward_passes;
+  if (std::ranges::any_of(gone,
+                          [&](Rank rank) { return scene.ledger.rank(rank).backward_passes + 1 != pass; })) {
+    return "";
+  }
+  return count_passes({need.rank}, pass, gone) +
          ", so it stopped early or has fewer batches.\n"
          "Decide when to stop on all ranks together; for uneven data, use `with model.join():`.";
 }

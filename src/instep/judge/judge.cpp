@@ -15,13 +15,17 @@ bool raised_first(const Scene& scene) {
 
 // The rules that need no timeout. An earlier one's evidence is the cause of a later one's.
 std::optional<Finding> find_proof(const Scene& scene) {
-  for (const auto rule : {raised_first(scene) ? find_failure : find_mismatch, find_failure, find_departure,
-                          find_cause_of_echo}) {
-    if (auto finding = rule(scene)) {
-      return finding;
+  if (auto finding = raised_first(scene) ? find_failure(scene, Among::causes) : std::nullopt) {
+    return finding;
+  }
+  for (const Among among : {Among::causes, Among::all}) {
+    for (const auto rule : {find_mismatch, find_failure, find_departure}) {
+      if (auto finding = rule(scene, among)) {
+        return finding;
+      }
     }
   }
-  return std::nullopt;
+  return find_cause_of_echo(scene);
 }
 
 }  // namespace
@@ -31,7 +35,7 @@ Opinion examine(const Ledger& ledger, std::span<const RankFacts* const> ranks, c
   const Scene scene(ledger, ranks, now);
   Opinion opinion;
   for (const Need& need : scene.needs) {
-    if (now - need.since >= kGrace / 2 && !need.failed && !scene.ended(need.rank)) {
+    if (now - need.since >= kGrace / 2 && scene.stands(need)) {
       opinion.waiting_since = std::max(opinion.waiting_since.value_or(need.since), need.since);
     }
   }

@@ -15,6 +15,20 @@ const Entry* Group::next_receive(const Mailbox& mailbox, Rank sender) {
   return found == mailbox.receives.end() ? nullptr : &*found;
 }
 
+Group::Address Group::address_of(const Entry& message) const {
+  const journal::Call& call = message.record.call;
+  return {call.op == Op::send ? call.root : places.at(message.rank), call.parts};
+}
+
+std::vector<Rank> Group::peers_of(const Entry& message) const {
+  if (message.source != kAnyRank) {
+    return {members[message.source]};
+  }
+  std::vector<Rank> peers = members;
+  std::erase(peers, message.rank);
+  return peers;
+}
+
 std::vector<Rank> Group::missing_for(const Entry& entry) const {
   const journal::Call& call = entry.record.call;
   std::vector<Rank> missing;
@@ -29,18 +43,22 @@ std::vector<Rank> Group::missing_for(const Entry& entry) const {
   }
   // Which send a recv from any rank meets is the transport's choice, so every candidate counts as met.
   const Rank self = places.at(entry.rank);
-  const Mailbox& mailbox = mailboxes.at({call.op == Op::send ? call.root : self, call.parts});
+  const Mailbox& mailbox = mailboxes.at(address_of(entry));
   if (call.op == Op::send) {
-    return next_receive(mailbox, self) != nullptr ? missing : std::vector{members[call.root]};
+    return next_receive(mailbox, self) != nullptr ? missing : peers_of(entry);
   }
   if (entry.source != kAnyRank) {
-    return mailbox.sends.contains(entry.source) ? missing : std::vector{members[entry.source]};
+    return mailbox.sends.contains(entry.source) ? missing : peers_of(entry);
   }
-  if (mailbox.sends.empty()) {
-    std::ranges::copy_if(members, std::back_inserter(missing),
-                         [&](Rank member) { return member != entry.rank; });
+  // Gloo names a source only in the wait, so earlier receives may have taken sends that are still here.
+  std::ptrdiff_t spare = 0;
+  for (const auto& [sender, queue] : mailbox.sends) {
+    spare += std::ssize(queue);
   }
-  return missing;
+  for (auto recv = mailbox.receives.begin(); spare > 0 && recv->serial != entry.serial; ++recv) {
+    spare -= recv->record.call.root == kAnyRank ? 1 : 0;
+  }
+  return spare == 0 ? peers_of(entry) : missing;
 }
 
 Ledger::Ledger(int size, GroupId default_group, std::optional<Duration> timeout)
@@ -84,7 +102,12 @@ void Ledger::apply(Rank rank, Serial serial, const journal::Record& record, Time
     case Kind::call:
       state.backward_passes = std::max(state.backward_passes, record.backward_passes);
       if (group.followed) {
-        const Entry entry{.rank = rank, .serial = serial, .record = record, .seen = now};
+        Entry entry{.rank = rank,
+                    .serial = serial,
+                    .record = record,
+                    .seen = now,
+                    .after_failure = state.wait_failed};
+        entry.record.backward_passes = state.backward_passes;
         record.call.point_to_point() ? add_message(group, entry) : add_collective(group, entry);
       }
       // Ranks on other hosts never show their calls here, and nobody may be made to wait for that.
@@ -104,6 +127,7 @@ void Ledger::apply(Rank rank, Serial serial, const journal::Record& record, Time
       close(group, rank, record, now);
       break;
     default:
+      state.wait_failed |= record.kind == Kind::wait_failed;
       amend(group, rank, record);
   }
 }
@@ -140,7 +164,9 @@ void Ledger::add_collective(Group& group, Entry entry) {
   }
   ++lane.matched;
   for (std::deque<Entry>& other : lane.open) {
-    --ranks_[other.front().rank].open_calls;
+    RankState& state = ranks_[other.front().rank];
+    --state.open_calls;
+    state.wait_failed &= !other.front().after_failure;
     other.pop_front();
     lane.arrived -= other.empty() ? 1 : 0;
   }
@@ -153,60 +179,87 @@ void Ledger::add_message(Group& group, Entry entry) {
     return;
   }
   const Rank self = group.places.at(entry.rank);
-  const std::pair key{send ? call.root : self, call.parts};
+  const Group::Address address = group.address_of(entry);
   entry.source = call.root;
-  Group::Mailbox& mailbox = group.mailboxes[key];
+  Group::Mailbox& mailbox = group.mailboxes[address];
   (send ? mailbox.sends[self] : mailbox.receives).push_back(entry);
   ++ranks_[entry.rank].open_calls;
-  pair_messages(group, key);
+  pair_messages(group, address);
 }
 
-void Ledger::pair_messages(Group& group, std::pair<Rank, std::uint64_t> key) {
-  Group::Mailbox& mailbox = group.mailboxes.at(key);
+void Ledger::pair_messages(Group& group, Group::Address address) {
+  Group::Mailbox& mailbox = group.mailboxes.at(address);
   for (auto& [sender, sends] : mailbox.sends) {
     while (!sends.empty()) {
       const Entry* recv = Group::next_receive(mailbox, sender);
       if (recv == nullptr || recv->source == kAnyRank || !agree(sends.front(), *recv)) {
         break;
       }
-      --ranks_[recv->rank].open_calls;
-      --ranks_[sends.front().rank].open_calls;
+      for (const Entry& side : {*recv, sends.front()}) {
+        --ranks_[side.rank].open_calls;
+        group.paired.push_back(side);
+        if (side.failed) {
+          group.lost.try_emplace(side.rank, side);
+        }
+      }
       mailbox.receives.erase(std::ranges::find(mailbox.receives, recv->serial, &Entry::serial));
       sends.pop_front();
     }
   }
+  constexpr std::size_t kRemembered = 64;
+  while (group.paired.size() > kRemembered) {
+    group.paired.pop_front();
+  }
   std::erase_if(mailbox.sends, [](const auto& sends) { return sends.second.empty(); });
   if (mailbox.sends.empty() && mailbox.receives.empty()) {
-    group.mailboxes.erase(key);
+    group.mailboxes.erase(address);
   }
 }
 
 void Ledger::amend(Group& group, Rank rank, const journal::Record& record) {
+  const auto is_subject = [&](const Entry& entry) {
+    return entry.rank == rank && entry.serial == record.subject;
+  };
   Entry* subject = nullptr;
-  Group::each_entry(group, [&](Entry& entry) {
-    subject = entry.rank == rank && entry.serial == record.subject ? &entry : subject;
-  });
+  Group::each_entry(group, [&](Entry& entry) { subject = is_subject(entry) ? &entry : subject; });
   if (record.kind == Kind::timed_out) {
     if (subject != nullptr && !expiry_) {
       expiry_ = {*subject, group.members, group.missing_for(*subject)};
     }
     stop_following(group);
+  } else if (subject != nullptr && record.kind == Kind::future_taken) {
+    subject->future_taken = true;
   } else if (subject != nullptr && record.kind == Kind::wait_failed) {
     subject->failed = record.site;
+  } else if (record.kind == Kind::wait_failed) {
+    if (const auto paired = std::ranges::find_if(group.paired, is_subject); paired != group.paired.end()) {
+      paired->failed = record.site;
+      group.lost.try_emplace(rank, *paired);
+    }
   } else if (subject != nullptr && record.kind == Kind::received && subject->record.call.op == Op::recv &&
              record.call.root >= 0 && record.call.root < std::ssize(group.members)) {
     subject->source = record.call.root;
-    pair_messages(group, {group.places.at(rank), subject->record.call.parts});
+    pair_messages(group, group.address_of(*subject));
   }
 }
 
 void Ledger::close(Group& group, Rank rank, const journal::Record& record, Time now) {
-  group.closed.try_emplace(rank, Closing{record, now});
-  bool open_calls = false;
-  if (group.closed.size() == group.members.size() && group.id != default_group_) {
-    Group::each_entry(group, [&](const Entry&) { open_calls = true; });
-    if (!open_calls) {
-      groups_.erase(GroupId{group.id});
+  if (!group.closed.try_emplace(rank, Closing{record, now}).second ||
+      group.closed.size() < group.members.size() || group.id == default_group_) {
+    return;
+  }
+  bool open_calls = !group.lost.empty();
+  Group::each_entry(group, [&](const Entry&) { open_calls = true; });
+  if (open_calls) {
+    destroyed_.emplace_back(group.id, now);
+  } else {
+    groups_.erase(GroupId{group.id});
+  }
+  // By then such calls have had their verdict, or were only abandoned.
+  constexpr std::chrono::seconds kKept{5};
+  for (; !destroyed_.empty() && now - destroyed_.front().second >= kKept; destroyed_.pop_front()) {
+    if (auto old = groups_.extract(destroyed_.front().first)) {
+      stop_following(old.mapped());
     }
   }
 }
@@ -217,6 +270,8 @@ void Ledger::stop_following(Group& group) {
     lane = {.open = std::vector<std::deque<Entry>>(group.members.size())};
   }
   group.mailboxes.clear();
+  group.paired.clear();
+  group.lost.clear();
   group.followed = false;
 }
 

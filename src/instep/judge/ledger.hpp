@@ -22,7 +22,9 @@ struct Entry {
   Time seen;
   std::uint64_t number = 0;             // of a collective in its lane, from 1
   std::optional<journal::Site> failed;  // where a wait for it raised
-  Rank source = journal::kAnyRank;      // of a recv, within the group, once it is known
+  Rank source = journal::kAnyRank;      // the peer of a message, within the group, once it is known
+  bool after_failure = false;           // made after a wait of its rank had raised, as in a `finally` block
+  bool future_taken = false;
 };
 
 struct Wait {
@@ -41,7 +43,9 @@ struct Group {
     std::uint64_t matched = 0;
     std::size_t arrived = 0;  // members with an open call
   };
-  // The sends and receives with one receiver and one tag.
+  // A receiver's place and a tag.
+  using Address = std::pair<Rank, std::uint64_t>;
+  // The sends and receives with one address.
   struct Mailbox {
     std::deque<Entry> receives;
     std::map<Rank, std::deque<Entry>> sends;
@@ -53,12 +57,17 @@ struct Group {
   std::map<Rank, Rank> places;      // each member's index in `members`
   std::optional<Duration> timeout;  // unset where the user chose it, since the ranks then keep it themselves
   std::array<Lane, 3> lanes;
-  std::map<std::pair<Rank, std::uint64_t>, Mailbox> mailboxes;
+  std::map<Address, Mailbox> mailboxes;
+  // A message that was paired still fails if its peer leaves without waiting for its own side.
+  std::deque<Entry> paired;    // the last few
+  std::map<Rank, Entry> lost;  // each rank's first of those that failed
   std::map<Rank, Closing> closed;
   bool followed = true;  // false once its numbers can no longer be trusted
 
   // The ranks that have yet to make their side of the call. One is enough for a recv from any rank.
   [[nodiscard]] std::vector<Rank> missing_for(const Entry& entry) const;
+  [[nodiscard]] std::vector<Rank> peers_of(const Entry& message) const;
+  [[nodiscard]] Address address_of(const Entry& message) const;
   // The oldest recv that the sender's next message could meet.
   static const Entry* next_receive(const Mailbox& mailbox, Rank sender);
 
@@ -90,6 +99,7 @@ class Ledger {
     std::map<std::int32_t, Wait> waits;      // by thread
     std::vector<std::uint64_t> groups_made;  // a digest of each new_group's members, in order
     std::uint32_t backward_passes = 0;
+    bool wait_failed = false;  // and none of its later collectives has matched, which would show recovery
   };
   // A call that passed the timeout that the user had set.
   struct Expiry {
@@ -117,7 +127,7 @@ class Ledger {
  private:
   void add_collective(Group& group, Entry entry);
   void add_message(Group& group, Entry entry);
-  void pair_messages(Group& group, std::pair<Rank, std::uint64_t> key);
+  void pair_messages(Group& group, Group::Address address);
   void amend(Group& group, Rank rank, const journal::Record& record);
   void close(Group& group, Rank rank, const journal::Record& record, Time now);
   void stop_following(Group& group);
@@ -126,6 +136,8 @@ class Ledger {
   std::vector<RankState> ranks_;
   GroupId default_group_;
   std::map<GroupId, Group> groups_;
+  // Groups that all members have destroyed with calls still open, which are evidence for a while.
+  std::deque<std::pair<GroupId, Time>> destroyed_;
   std::optional<Expiry> expiry_;
   std::vector<Warning> warnings_;
   std::set<std::pair<journal::Op, std::uint32_t>> warned_lines_;

@@ -9,55 +9,55 @@ bool differ(const Entry& first, const Entry& second) {
   return compare(first.record.call, second.record.call) == journal::Agreement::mismatch;
 }
 
-std::vector<Camp> camps_at(const Group::Lane& lane, std::size_t depth) {
-  std::vector<Camp> camps;
-  for (const std::deque<Entry>& queue : lane.open) {
-    if (depth < queue.size()) {
-      const auto like =
-          std::ranges::find_if(camps, [&](const Camp& camp) { return !differ(*camp.entry, queue[depth]); });
-      (like == camps.end() ? camps.emplace_back(Camp{&queue[depth]}) : *like)
-          .ranks.push_back(queue[depth].rank);
+bool counts(const Entry& entry, Among among) { return among == Among::all || !entry.after_failure; }
+
+// The ranks' calls of the first open number in which two differ. If all have made the first, it is open
+// because of that.
+std::vector<const Entry*> first_difference(const Group::Lane& lane, Among among) {
+  std::vector<const Entry*> calls;
+  for (std::size_t depth = 0;; ++depth) {
+    calls.clear();
+    for (const std::deque<Entry>& queue : lane.open) {
+      if (depth < queue.size() && counts(queue[depth], among)) {
+        calls.push_back(&queue[depth]);
+      }
     }
+    if (calls.size() < 2) {
+      return {};
+    }
+    if ((depth == 0 && calls.size() == lane.open.size()) ||
+        std::ranges::any_of(calls, [&](const Entry* call) { return differ(*calls[0], *call); })) {
+      return calls;
+    }
+  }
+}
+
+// In the order in which they formed.
+std::vector<Camp> camps_of(std::vector<const Entry*> calls) {
+  std::ranges::stable_sort(calls, {}, &Entry::seen);
+  std::vector<Camp> camps;
+  for (const Entry* call : calls) {
+    const auto like =
+        std::ranges::find_if(camps, [&](const Camp& camp) { return !differ(*camp.entry, *call); });
+    (like == camps.end() ? camps.emplace_back(Camp{call}) : *like).ranks.push_back(call->rank);
+  }
+  for (Camp& camp : camps) {
+    std::ranges::sort(camp.ranks);
   }
   return camps;
 }
 
-// The first open call in which two ranks differ. If all have made the first, it is open because of that.
-std::optional<std::size_t> depth_of_difference(const Group::Lane& lane) {
-  if (lane.arrived == lane.open.size()) {
-    return 0;
-  }
-  std::optional<std::size_t> first;
-  const auto& longest =
-      *std::ranges::max_element(lane.open, {}, [](const auto& queue) { return queue.size(); });
-  for (const std::deque<Entry>& queue : lane.open) {
-    for (std::size_t depth = 0;
-         &queue != &longest && depth < std::min(queue.size(), first.value_or(queue.size())); ++depth) {
-      first = differ(queue[depth], longest[depth]) ? depth : first;
-    }
-  }
-  return first;
-}
-
-std::optional<Finding> in_lane(const Scene& scene, const Group& group, const Group::Lane& lane) {
-  const std::optional<std::size_t> depth = depth_of_difference(lane);
-  if (!depth) {
+std::optional<Finding> in_lane(const Scene& scene, const Group& group, const Group::Lane& lane, Among among) {
+  const std::vector<const Entry*> calls = first_difference(lane, among);
+  if (calls.empty()) {
     return std::nullopt;
   }
-  const std::vector<Camp> camps = camps_at(lane, *depth);
+  const std::vector<Camp> camps = camps_of(calls);
   std::vector<Rank> arrived;
   std::vector<RankLine> lines;
-  std::vector<Time> times;
-  for (const std::deque<Entry>& queue : lane.open) {
-    if (*depth < queue.size()) {
-      arrived.push_back(queue[*depth].rank);
-      lines.push_back(scene.line_of(queue[*depth], group.members));
-      if (camps.size() == 1 || differ(queue[*depth], *std::ranges::min(camps, {}, [](const Camp& camp) {
-                                                        return camp.entry->seen;
-                                                      }).entry)) {
-        times.push_back(queue[*depth].seen);
-      }
-    }
+  for (const Entry* call : calls) {
+    arrived.push_back(call->rank);
+    lines.push_back(scene.line_of(*call, group.members));
   }
   std::ranges::sort(arrived);
   std::vector<std::vector<Rank>> sides;
@@ -73,14 +73,17 @@ std::optional<Finding> in_lane(const Scene& scene, const Group& group, const Gro
     verdict.summary = name_ranks(arrived) + " disagree on the splits of an all_to_all" + where;
     verdict.hint = "What each rank sends to a peer must be the size that the peer expects from it.";
   }
-  return Finding{verdict, (camps.size() == 1 ? std::ranges::max(times) : std::ranges::min(times)) + kGrace};
+  const Entry* proof = camps.size() == 1 ? std::ranges::max(calls, {}, &Entry::seen) : camps[1].entry;
+  return Finding{verdict, proof->seen + kGrace};
 }
 
-std::optional<Finding> in_mailbox(const Scene& scene, const Group& group, const Group::Mailbox& mailbox) {
+std::optional<Finding> in_mailbox(const Scene& scene, const Group& group, const Group::Mailbox& mailbox,
+                                  Among among) {
   for (const auto& [sender, sends] : mailbox.sends) {
     const Entry& send = sends.front();
     const Entry* recv = Group::next_receive(mailbox, sender);
-    if (recv != nullptr && recv->source == sender && differ(send, *recv)) {
+    if (recv != nullptr && recv->source == sender && differ(send, *recv) && counts(send, among) &&
+        counts(*recv, among)) {
       return Finding{
           {.kind = Kind::mismatch,
            .summary = name_ranks({send.rank}) + " sends more than " + name_ranks({recv->rank}) +
@@ -95,7 +98,7 @@ std::optional<Finding> in_mailbox(const Scene& scene, const Group& group, const 
 
 }  // namespace
 
-std::optional<Finding> find_mismatch(const Scene& scene) {
+std::optional<Finding> find_mismatch(const Scene& scene, Among among) {
   std::optional<Finding> earliest;
   const auto consider = [&](std::optional<Finding> finding) {
     if (finding && (!earliest || finding->ripe_at < earliest->ripe_at)) {
@@ -104,10 +107,10 @@ std::optional<Finding> find_mismatch(const Scene& scene) {
   };
   for (const auto& [id, group] : scene.ledger.groups()) {
     for (const Group::Lane& lane : group.lanes) {
-      consider(lane.arrived < 2 ? std::nullopt : in_lane(scene, group, lane));
+      consider(lane.arrived < 2 ? std::nullopt : in_lane(scene, group, lane, among));
     }
     for (const auto& [key, mailbox] : group.mailboxes) {
-      consider(in_mailbox(scene, group, mailbox));
+      consider(in_mailbox(scene, group, mailbox, among));
     }
   }
   return earliest;

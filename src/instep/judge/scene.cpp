@@ -1,5 +1,7 @@
 #include "instep/judge/scene.hpp"
 
+#include <csignal>
+
 #include "instep/os/process.hpp"
 
 namespace instep::judge {
@@ -14,26 +16,39 @@ std::string_view purpose_of(Origin origin) {
   return kPurposes[static_cast<std::size_t>(origin) % kPurposes.size()];
 }
 
-Need need_for(const Group& group, const Entry& entry) {
+std::optional<Duration> timeout_of(const journal::Record& record) {
+  return record.timeout_ms == 0 ? std::nullopt
+                                : std::optional<Duration>(std::chrono::milliseconds(record.timeout_ms));
+}
+
+Need need_for(const Group& group, const Entry& entry, std::vector<Rank> missing) {
   return {.rank = entry.rank,
           .group = &group,
           .entry = &entry,
-          .missing = group.missing_for(entry),
+          .missing = std::move(missing),
           .since = entry.seen,
           .site = entry.failed.value_or(entry.record.site),
           .thread = entry.record.thread,
+          .timeout = timeout_of(entry.record),
           .failed = entry.failed.has_value()};
 }
 
 }  // namespace
 
 Scene::Scene(const Ledger& of, std::span<const RankFacts* const> known, Time at)
-    : ledger(of), ranks(known), now(at) {
+    : ledger(of), ranks(known), now(at), needs_by_rank_(of.size()) {
   for (Rank rank = 0; rank < ledger.size(); ++rank) {
     add_waits(rank);
+    first_ending_ = ended(rank) ? std::min(first_ending_, facts(rank)->ending->at) : first_ending_;
   }
   for (const auto& [id, group] : ledger.groups()) {
     add_unseen_waits(group);
+    for (const auto& [rank, entry] : group.lost) {
+      needs.push_back(need_for(group, entry, group.peers_of(entry)));
+    }
+  }
+  for (const Need& need : needs) {
+    needs_by_rank_[need.rank].push_back(&need);
   }
 }
 
@@ -52,34 +67,46 @@ void Scene::add_waits(Rank rank) {
       subject =
           entry.rank == rank && (draining ? drained : entry.serial == wait.record.subject) ? &entry : subject;
     });
-    need = subject == nullptr ? need : need_for(group->second, *subject);
+    need = subject == nullptr ? need : need_for(group->second, *subject, group->second.missing_for(*subject));
     need.since = wait.since;
     need.site = wait.record.site.file != 0 ? wait.record.site : need.site;
     need.thread = id;
     need.asleep = true;
+    need.failed = false;  // an earlier wait for the call may have passed its timeout
     need.draining = draining;
-    if (wait.record.timeout_ms != 0) {
-      need.timeout = std::chrono::milliseconds(wait.record.timeout_ms);
-    }
+    need.timeout = timeout_of(wait.record);
     needs.push_back(need);
   }
 }
 
-// DDP and device streams wait where the guard cannot see it, and a wait that has raised is over.
+// DDP, futures and device streams wait where the guard cannot see it, and a wait that has raised is over.
 void Scene::add_unseen_waits(const Group& group) {
-  std::set<Rank> covered;
+  std::set<std::tuple<Rank, journal::Lane, bool, Rank, std::uint64_t>> covered;
   Group::each_entry(group, [&](const Entry& entry) {
     const RankFacts* rank = facts(entry.rank);
     const bool held = rank != nullptr && rank->held_thread != 0;
-    if (!(entry.record.blocking || entry.failed || held || echoed(entry.rank))) {
+    const journal::Call& call = entry.record.call;
+    const bool message = call.point_to_point();
+    if (!(entry.record.blocking || entry.future_taken || entry.failed || held ||
+          (echoed(entry.rank) && !message))) {
       return;
     }
-    // A rank's later collectives in a group add nothing to its first.
-    if ((!entry.record.call.point_to_point() || held) && !covered.insert(entry.rank).second &&
+    // A rank's later calls add nothing to its first in a lane, or with a peer and tag.
+    if (!covered
+             .emplace(entry.rank, entry.record.lane, call.op == journal::Op::send,
+                      message ? call.root : journal::kAnyRank - 1, message && !held ? call.parts : 0)
+             .second &&
         !entry.failed) {
       return;
     }
-    Need need = need_for(group, entry);
+    Need need = need_for(group, entry, group.missing_for(entry));
+    // A message stays open until the source of a recv from any rank is known, whether it was met or not.
+    if (message && need.missing.empty() && !held) {
+      if (!entry.failed) {
+        return;
+      }
+      need.missing = group.peers_of(entry);
+    }
     if (held) {
       need.thread = rank->held_thread;
       need.since = rank->held_since;
@@ -101,9 +128,35 @@ bool Scene::echoed(Rank rank) const {
          facts(rank)->raised->cause == journal::Raised::Cause::echo;
 }
 
+bool Scene::reacts(Rank rank) const {
+  const RankFacts* known = facts(rank);
+  if (known == nullptr ||
+      (known->raised && known->raised->cause == journal::Raised::Cause::own_before_echo)) {
+    return false;
+  }
+  // A program may catch the echo and exit, and a launcher ends all ranks when one has ended.
+  return echoed(rank) || ledger.rank(rank).wait_failed ||
+         (!known->raised && dismissed(*known) && known->ending->at > first_ending_);
+}
+
+std::optional<Time> Scene::departure(const Group& group, Rank rank) const {
+  const Closing* closing = closing_of(group, rank);
+  closing = closing != nullptr ? closing : closing_of(ledger.default_group(), rank);
+  if (closing != nullptr) {
+    return closing->at + (closing->record.unwinding && !ended(rank) ? kUnwindingGrace - kGrace : Duration{});
+  }
+  return ended(rank) ? std::optional(facts(rank)->ending->at) : std::nullopt;
+}
+
+bool Scene::stands(const Need& need) const {
+  return !need.failed && !ended(need.rank) && (need.asleep || !departure(*need.group, need.rank));
+}
+
 const Need* Scene::first_need(Rank rank) const {
-  const auto found = std::ranges::find(needs, rank, &Need::rank);
-  return found == needs.end() ? nullptr : &*found;
+  // What the main thread waits for says more than a listener's recv.
+  const std::vector<const Need*>& own = needs_of(rank);
+  const auto main = std::ranges::find(own, facts(rank) == nullptr ? 0 : facts(rank)->pid, &Need::thread);
+  return main != own.end() ? *main : (own.empty() ? nullptr : own[0]);
 }
 
 const ThreadFacts* Scene::thread(Rank rank, std::int32_t id) const {
@@ -144,7 +197,8 @@ RankLine Scene::line_of(const Entry& entry, const std::vector<Rank>& members) co
 }
 
 RankLine Scene::line_of(const Need& need) const {
-  std::string doing = need.entry == nullptr ? "waits for a call that all have made"
+  std::string doing = need.entry == nullptr ? (need.group->followed ? "waits for a call that all have made"
+                                                                    : "waits for a call")
                                             : line_of(*need.entry, need.group->members).doing;
   if (need.group != &ledger.default_group()) {
     doing += " (" + name(*need.group) + ")";
@@ -174,7 +228,10 @@ RankLine Scene::line_of(Rank rank) const {
   if (known->raised && !echoed(rank)) {
     return {rank, "raised " + known->raised->type, known->raised->file, known->raised->line};
   }
-  if (const Need* need = first_need(rank); need != nullptr && known->crashed_thread == 0 && !known->stopped) {
+  const Need* need = first_need(rank);
+  // The wait of a thread that its process has left behind never ends in the journal.
+  const bool left_behind = need != nullptr && known->exiting && need->asleep && need->thread != known->pid;
+  if (need != nullptr && !left_behind && known->crashed_thread == 0 && !known->stopped) {
     return line_of(*need);
   }
   if (known->raised) {
@@ -209,6 +266,19 @@ std::vector<RankLine> Scene::lines(const std::vector<RankLine>& given) const {
     all[rank] = all[rank].rank == rank ? all[rank] : line_of(rank);
   }
   return all;
+}
+
+const Closing* closing_of(const Group& group, Rank rank) {
+  const auto found = group.closed.find(rank);
+  return found == group.closed.end() ? nullptr : &found->second;
+}
+
+bool dismissed(const RankFacts& facts) {
+  if (facts.launched || !facts.ending || facts.ending->status || (!facts.ending->signal && facts.exiting)) {
+    return false;
+  }
+  const int signal = facts.ending->signal.value_or(SIGTERM);
+  return signal == SIGTERM || signal == SIGINT || signal == SIGHUP;
 }
 
 bool has_frame(const ThreadFacts& thread, std::string_view file_end, std::string_view function) {

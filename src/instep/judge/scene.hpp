@@ -5,6 +5,9 @@
 
 namespace instep::judge {
 
+// A rank that destroys its group in a `finally` block gets this long to show its exception.
+inline constexpr std::chrono::milliseconds kUnwindingGrace{2000};
+
 // A thread that needs a call to finish.
 struct Need {
   Rank rank = 0;
@@ -32,13 +35,28 @@ struct Finding {
   Time ripe_at;
 };
 
+// Which ranks and calls a rule considers.
+enum class Among : std::uint8_t {
+  causes,  // not those that may only be reacting to another rank's fault
+  all,
+};
+
 class Scene {
  public:
   Scene(const Ledger& of, std::span<const RankFacts* const> known, Time at);
+  Scene(const Scene&) = delete;
+  Scene& operator=(const Scene&) = delete;
 
   [[nodiscard]] const RankFacts* facts(Rank rank) const { return ranks[rank]; }
   [[nodiscard]] bool ended(Rank rank) const { return facts(rank) != nullptr && facts(rank)->ending; }
   [[nodiscard]] bool echoed(Rank rank) const;
+  // Whatever has become of the rank may be the effect of another's fault.
+  [[nodiscard]] bool reacts(Rank rank) const;
+  // When the rank became unable to make a call in the group, if it has.
+  [[nodiscard]] std::optional<Time> departure(const Group& group, Rank rank) const;
+  // False once the wait has raised, or its rank has gone on without the call.
+  [[nodiscard]] bool stands(const Need& need) const;
+  [[nodiscard]] const std::vector<const Need*>& needs_of(Rank rank) const { return needs_by_rank_[rank]; }
   [[nodiscard]] const Need* first_need(Rank rank) const;
   [[nodiscard]] const ThreadFacts* thread(Rank rank, std::int32_t id) const;
   [[nodiscard]] bool working(Rank rank) const;
@@ -62,8 +80,14 @@ class Scene {
   void add_unseen_waits(const Group& group);
   [[nodiscard]] RankLine line_of(const Need& need) const;
   [[nodiscard]] RankLine line_of(Rank rank) const;
+
+  std::vector<std::vector<const Need*>> needs_by_rank_;
+  Time first_ending_ = Time::max();
 };
 
+const Closing* closing_of(const Group& group, Rank rank);
+// By a signal with which parents end their workers, or in a way that nobody saw.
+bool dismissed(const RankFacts& facts);
 bool has_frame(const ThreadFacts& thread, std::string_view file_end, std::string_view function = "");
 // Such as "killed by SIGKILL", "exited with status 3" or "vanished".
 std::string describe(const Ending& ending, bool noted_exit);
@@ -76,9 +100,9 @@ inline std::string agree(const std::vector<Rank>& ranks, const char* one, const 
 }
 
 // The rules, each in its own file.
-std::optional<Finding> find_mismatch(const Scene& scene);
-std::optional<Finding> find_failure(const Scene& scene);
-std::optional<Finding> find_departure(const Scene& scene);
+std::optional<Finding> find_mismatch(const Scene& scene, Among among);
+std::optional<Finding> find_failure(const Scene& scene, Among among);
+std::optional<Finding> find_departure(const Scene& scene, Among among);
 std::optional<Finding> find_cause_of_echo(const Scene& scene);
 
 struct Cycle {

@@ -8,29 +8,61 @@ namespace {
 // A rank that makes progress is waited for this many times as long.
 constexpr int kPatienceWithProgress = 10;
 
-bool waits(const Scene& scene, const Need& need) { return !need.failed && !scene.ended(need.rank); }
+bool stopped(const Scene& scene, Rank rank) {
+  return scene.facts(rank) != nullptr && scene.facts(rank)->stopped;
+}
+
+// The wait of a second thread is no excuse for a main thread that is free to run.
+bool holds_up_its_rank(const Scene& scene, const Need& need) {
+  const pid_t pid = scene.facts(need.rank)->pid;
+  const ThreadFacts* main = scene.thread(need.rank, pid);
+  const bool listener = need.entry != nullptr && need.entry->record.call.op == journal::Op::recv;
+  return scene.stands(need) &&
+         (need.thread == pid || !need.asleep || (main == nullptr ? !listener : main->blocked));
+}
+
+std::vector<Rank> awaited_by(const Scene& scene, const Need& need) {
+  std::vector<Rank> awaited;
+  if (need.missing.empty()) {
+    // All have made the call, and a member that is stopped does not move its data.
+    std::ranges::copy_if(need.group->members, std::back_inserter(awaited),
+                         [&](Rank rank) { return stopped(scene, rank); });
+    // A message that is still open may have lost a recv from any rank to another.
+    if (need.entry != nullptr && need.entry->source != journal::kAnyRank) {
+      awaited = need.group->peers_of(*need.entry);
+    }
+  } else if (need.any_one_will_do()) {
+    std::ranges::copy_if(need.missing, std::back_inserter(awaited),
+                         [&](Rank rank) { return !scene.departure(*need.group, rank); });
+  }
+  return awaited.empty() ? need.missing : awaited;
+}
 
 // Those at the end of the chain of waits: the ranks that are awaited, and await nobody.
 std::vector<Rank> blockers_of(const Scene& scene, const Need& need) {
-  // Once all have made a call, any member may be the one that does not move its data.
-  std::vector<Rank> queue = need.missing.empty() ? need.group->members : need.missing;
-  std::set<Rank> seen{need.rank};
-  std::set<Rank> blockers;
+  std::vector<Rank> queue = awaited_by(scene, need);
+  std::vector<bool> seen(scene.ledger.size());
+  std::vector<Rank> blockers;
   while (!queue.empty()) {
     const Rank rank = queue.back();
     queue.pop_back();
-    if (!seen.insert(rank).second) {
+    if (seen[rank]) {
       continue;
     }
-    const Need* own = scene.first_need(rank);
-    const bool stopped = scene.facts(rank) != nullptr && scene.facts(rank)->stopped;
-    if (own != nullptr && waits(scene, *own) && !stopped && (!own->missing.empty() || need.missing.empty())) {
-      queue.insert(queue.end(), own->missing.begin(), own->missing.end());
-    } else if (!need.missing.empty() || stopped) {
-      blockers.insert(rank);
+    seen[rank] = true;
+    bool waits = rank == need.rank && !stopped(scene, rank);
+    for (const Need* own : scene.needs_of(rank)) {
+      if (!stopped(scene, rank) && holds_up_its_rank(scene, *own)) {
+        std::ranges::copy(awaited_by(scene, *own), std::back_inserter(queue));
+        waits = true;
+      }
+    }
+    if (!waits) {
+      blockers.push_back(rank);
     }
   }
-  return {blockers.begin(), blockers.end()};
+  std::ranges::sort(blockers);
+  return blockers;
 }
 
 bool in_debugger(const RankFacts& facts) {
@@ -78,8 +110,10 @@ Verdict describe_wait(const Scene& scene, const Need& need, const std::vector<Ra
   Verdict verdict{
       .kind = absent ? Kind::absent : Kind::stalled, .culprits = blockers, .ranks = scene.lines()};
   if (blockers.empty()) {
-    verdict.summary = "a call that all ranks have made has not finished in " + waited + " (" +
-                      scene.name(*need.group) + ")";
+    verdict.summary =
+        (need.group->followed && need.entry == nullptr ? "a call that all ranks have made"
+                                                       : "a call of " + name_ranks({need.rank})) +
+        " has not finished in " + waited + " (" + scene.name(*need.group) + ")";
     return verdict;
   }
   if (absent) {
@@ -104,7 +138,7 @@ void find_stall(const Scene& scene, const Policy& policy, const std::optional<Cy
     const Duration waited = scene.now - need.since;
     const std::optional<Duration> limit = debugging ? std::nullopt : limit_for(need, policy);
     const bool suspicious = cycle && cycle->suspicious && scene.now >= cycle->finding.ripe_at;
-    if (!waits(scene, need) ||
+    if (!scene.stands(need) ||
         (waited < policy.stall_notice && waited < limit.value_or(Duration::max()) && !suspicious)) {
       continue;
     }
@@ -115,7 +149,7 @@ void find_stall(const Scene& scene, const Policy& policy, const std::optional<Cy
       continue;
     }
     const std::vector<Rank> blockers = blockers_of(scene, need);
-    const bool circular = blockers.empty() && cycle;
+    const bool circular = blockers.empty() && !need.missing.empty() && cycle;
     const auto late = [&](Rank rank) { return overdue(scene, need, *limit, rank); };
     std::vector<Rank> culprits;
     bool final = false;
@@ -129,7 +163,11 @@ void find_stall(const Scene& scene, const Policy& policy, const std::optional<Cy
       opinion.verdict = circular ? cycle->finding.verdict : describe_wait(scene, need, culprits, true);
       return;
     }
-    const bool listener = circular && !suspicious && need.thread != scene.facts(need.rank)->pid;
+    // A thread may listen for as long as the job runs.
+    const bool listener =
+        !suspicious && need.thread != scene.facts(need.rank)->pid &&
+        (circular || (need.entry != nullptr && need.entry->record.call.op == journal::Op::recv &&
+                      !holds_up_its_rank(scene, need)));
     if (!listener && (waited >= policy.stall_notice || (circular && suspicious)) &&
         (!opinion.notice || need.since < opinion.notice->since)) {
       opinion.notice = {circular ? cycle->finding.verdict : describe_wait(scene, need, blockers, false),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <sstream>
 
 namespace instep::judge {
@@ -20,6 +21,30 @@ bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0x
 
 std::size_t width_of(const std::string& text) { return std::ranges::count_if(text, starts_character); }
 
+// The bytes of the character that the text starts with, or 0 if that is not UTF-8.
+std::size_t character_size(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) {
+    return 1;
+  }
+  const auto size = static_cast<std::size_t>(std::countl_one(lead));
+  if (lead < 0xC2 || lead > 0xF4 || size > text.size() ||
+      std::ranges::any_of(text.substr(1, size - 1), starts_character)) {
+    return 0;
+  }
+  // Overlong forms, surrogates and what lies beyond Unicode.
+  const auto next = static_cast<unsigned char>(text[1]);
+  const bool forbidden = (lead == 0xE0 && next < 0xA0) || (lead == 0xED && next >= 0xA0) ||
+                         (lead == 0xF0 && next < 0x90) || (lead == 0xF4 && next >= 0x90);
+  return forbidden ? 0 : size;
+}
+
+// Terminals also obey U+0080 to U+009F.
+bool is_control(std::string_view character) {
+  const auto lead = static_cast<unsigned char>(character[0]);
+  return lead < 0x20 || lead == 0x7F || (lead == 0xC2 && static_cast<unsigned char>(character[1]) < 0xA0);
+}
+
 // Like ranks share a row. If there are too many rows, the culprits' stay.
 std::vector<Row> rows_of(const Verdict& verdict, std::size_t& ranks_left_out) {
   std::vector<Row> rows;
@@ -30,8 +55,10 @@ std::vector<Row> rows_of(const Verdict& verdict, std::size_t& ranks_left_out) {
     (like == rows.end() ? rows.emplace_back(Row{&line}) : *like).ranks.push_back(line.rank);
   }
   if (rows.size() > kMaxRows) {
-    std::ranges::stable_partition(
-        rows, [&](const Row& row) { return std::ranges::binary_search(verdict.culprits, row.ranks[0]); });
+    std::ranges::stable_partition(rows, [&](const Row& row) {
+      return std::ranges::any_of(
+          row.ranks, [&](Rank rank) { return std::ranges::binary_search(verdict.culprits, rank); });
+    });
     for (; rows.size() > kMaxRows; rows.pop_back()) {
       ranks_left_out += rows.back().ranks.size();
     }
@@ -101,21 +128,17 @@ std::string name_ranks(const std::vector<Rank>& ranks) {
 
 std::string printable(std::string_view text, std::size_t width) {
   std::string safe;
-  std::size_t characters = 0;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    if (starts_character(text[at]) && ++characters > width) {
+  for (std::size_t characters = 0; !text.empty(); ++characters) {
+    if (characters == width) {
       return safe + "...";
     }
-    const auto byte = static_cast<unsigned char>(text[at]);
-    // Terminals also obey U+0080 to U+009F.
-    const bool wide_control =
-        byte == 0xC2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xA0;
-    at += wide_control ? 1 : 0;
-    if (byte == '\t' || byte == '\n') {
+    const std::size_t size = character_size(text);
+    if (text[0] == '\t' || text[0] == '\n') {
       safe += ' ';
     } else {
-      safe += byte < 0x20 || byte == 0x7F || wide_control ? '?' : text[at];
+      safe += size == 0 || is_control(text) ? "?" : text.substr(0, size);
     }
+    text.remove_prefix(std::max<std::size_t>(size, 1));
   }
   return safe;
 }
