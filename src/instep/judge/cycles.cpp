@@ -65,7 +65,8 @@ std::set<Rank> stuck_ranks(const Scene& scene, bool asleep_only) {
 
 // A callback on a collective's future may make calls, and needs no Python thread until it runs.
 bool has_collective_under_way(const Scene& scene, const std::set<Rank>& stuck, Rank rank) {
-  for (const auto& [id, group] : scene.ledger.groups()) {
+  for (const auto& known : scene.ledger.groups()) {
+    const Group& group = known.second;
     const auto place = group.places.find(rank);
     const Group::Lane& lane = group.lanes[static_cast<std::size_t>(journal::Lane::cpu)];
     if (place == group.places.end()) {

@@ -60,12 +60,12 @@ void Scene::add_waits(Rank rank) {
     }
     const bool draining = wait.record.kind == journal::Record::Kind::drain_began;
     Need need{.rank = rank, .group = &group->second};
+    const Serial awaited = wait.record.subject;
     const Entry* subject = nullptr;
     Group::each_entry(group->second, [&](const Entry& entry) {
       const bool drained =
           draining && !entry.record.call.point_to_point() && entry.record.lane == journal::Lane::cpu;
-      subject =
-          entry.rank == rank && (draining ? drained : entry.serial == wait.record.subject) ? &entry : subject;
+      subject = entry.rank == rank && (draining ? drained : entry.serial == awaited) ? &entry : subject;
     });
     need = subject == nullptr ? need : need_for(group->second, *subject, group->second.missing_for(*subject));
     need.since = wait.since;

@@ -55,7 +55,7 @@ std::vector<Row> rows_of(const Verdict& verdict, std::size_t& ranks_left_out) {
     (like == rows.end() ? rows.emplace_back(Row{&line}) : *like).ranks.push_back(line.rank);
   }
   if (rows.size() > kMaxRows) {
-    std::ranges::stable_partition(rows, [&](const Row& row) {
+    std::stable_partition(rows.begin(), rows.end(), [&](const Row& row) {
       return std::ranges::any_of(
           row.ranks, [&](Rank rank) { return std::ranges::binary_search(verdict.culprits, rank); });
     });
