@@ -58,7 +58,7 @@ std::span<Byte> piece_of(std::span<Byte> whole, std::size_t index, std::size_t p
 }
 
 inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
-  if (to != from) {
+  if (to != from && bytes != 0) {
     std::copy_n(from, bytes, to);
   }
 }

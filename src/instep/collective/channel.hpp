@@ -20,7 +20,8 @@ struct Frame {
 class Channel {
  public:
   Channel(const Segment& segment, Rank from, Rank to)
-      : state_(&segment.channel(from, to)),
+      : segment_(&segment),
+        state_(&segment.channel(from, to)),
         data_(segment.channel_data(from, to)),
         size_(segment.channel_bytes()) {}
 
@@ -37,8 +38,8 @@ class Channel {
     frame.bytes = static_cast<std::uint32_t>(bytes);
     std::memcpy(at(written), &frame, sizeof(frame));
     const std::size_t first = before_wrap(written + kHeader, bytes);
-    copy_bytes(at(written + kHeader), data.data(), first);
-    copy_bytes(data_, data.data() + first, bytes - first);
+    segment_->publish(at(written + kHeader), data.first(first));
+    segment_->publish(data_, data.subspan(first, bytes - first));
     // Release: publishes the frame.
     state_->written.store(written + span_of(bytes), std::memory_order_release);
     return bytes;
@@ -55,15 +56,15 @@ class Channel {
     return frame;
   }
 
-  // Removes the frame that `peek` gave, and copies its data to `out`.
-  void pop(const Frame& frame, std::byte* out) {
+  // Removes the frame that `peek` gave, and fills `out`, which has the size of the frame's data.
+  void pop(Output out = {}) {
     // Relaxed: as in `peek`.
     const std::uint64_t read = state_->read.load(std::memory_order_relaxed);
-    const std::size_t first = before_wrap(read + kHeader, frame.bytes);
-    copy_bytes(out, at(read + kHeader), first);
-    copy_bytes(out + first, data_, frame.bytes - first);
+    const std::size_t first = before_wrap(read + kHeader, out.size());
+    copy_bytes(out.data(), at(read + kHeader), first);
+    copy_bytes(out.data() + first, data_, out.size() - first);
     // Release: pairs with `write`.
-    state_->read.store(read + span_of(frame.bytes), std::memory_order_release);
+    state_->read.store(read + span_of(out.size()), std::memory_order_release);
   }
 
  private:
@@ -77,6 +78,7 @@ class Channel {
     return std::min(bytes, size_ - position % size_);
   }
 
+  const Segment* segment_;
   ChannelState* state_;
   std::byte* data_;
   std::size_t size_;

@@ -88,7 +88,7 @@ bool Messages::read_from(Rank rank, RequestQueue& ended) {
       return false;
     }
     Transfer& transfer = peer.receiving.front();
-    peer.in.pop(*frame, transfer.request->message.data() + transfer.moved);
+    peer.in.pop(transfer.request->message.subspan(transfer.moved, frame->bytes));
     transfer.moved += frame->bytes;
     if (transfer.moved == transfer.bytes) {
       end(*transfer.request, {}, ended);
@@ -96,7 +96,7 @@ bool Messages::read_from(Rank rank, RequestQueue& ended) {
     }
     return true;
   }
-  peer.in.pop(*frame, nullptr);
+  peer.in.pop();
   if (frame->kind == Frame::Kind::accept) {
     if (auto offered = peer.offered.extract(frame->message)) {
       peer.sending.push_back({offered.mapped(), frame->message, offered.mapped()->message.size()});

@@ -10,7 +10,7 @@ Share::Share(Place place, Input input, std::vector<Output> outputs, bool wanted)
 void Share::stage(const Round& round) {
   if (wanted_) {
     const Input piece = piece_of(input_, round.index, place_.chunk_bytes);
-    copy_bytes(round.slot(place_.rank).data(piece.size()), piece.data(), piece.size());
+    round.segment.publish(round.slot(place_.rank).data(piece.size()), piece);
   }
 }
 
@@ -26,8 +26,7 @@ void Share::consume(const Round& round) {
 void stage_lanes(const Round& round, Rank self, std::span<const Input> inputs, std::size_t lane) {
   for (Rank rank = 0; rank < std::ssize(inputs); ++rank) {
     if (rank != self) {
-      const Input piece = piece_of(inputs[rank], round.index, lane);
-      copy_bytes(round.slot(self).data() + rank * lane, piece.data(), piece.size());
+      round.segment.publish(round.slot(self).data() + rank * lane, piece_of(inputs[rank], round.index, lane));
     }
   }
 }
@@ -66,8 +65,7 @@ void Collect::stage(const Round& round) {
     std::memcpy(slot.tiny, &bytes, sizeof(bytes));
     return;
   }
-  const Input piece = piece_of(input_, round.index - 1, place_.chunk_bytes);
-  copy_bytes(slot.data(), piece.data(), piece.size());
+  round.segment.publish(slot.data(), piece_of(input_, round.index - 1, place_.chunk_bytes));
 }
 
 void Collect::consume(const Round& round) {

@@ -10,7 +10,7 @@ namespace instep::collective {
 namespace {
 
 // Up to this much read by each rank, a second round costs more than the arithmetic that it saves.
-constexpr std::size_t kWholeBytes = std::size_t{16} * 1024;
+constexpr std::size_t kWholeBytes = 2048;
 
 // Reduces `own` with what each peer has at `locate(its slot)`.
 template <typename Locate>
@@ -28,7 +28,7 @@ void fold(const Round& round, const Place& place, const Reducer& reducer, Input 
 
 }  // namespace
 
-Reducer::Reducer(journal::DType dtype, journal::ReduceOp op)
+Reducer::Reducer(const journal::DType& dtype, const journal::ReduceOp& op)
     : kernel(find_kernel(dtype, op)), element_bytes(journal::size_of(dtype)) {
   if (kernel == nullptr) {
     throw std::invalid_argument("Cannot use ReduceOp." + std::string(name_of(op)) + " with dtype " +
@@ -37,10 +37,7 @@ Reducer::Reducer(journal::DType dtype, journal::ReduceOp op)
 }
 
 AllReduce::AllReduce(Place place, Output data, Reducer reducer, Rank root)
-    : place_(place),
-      data_(data),
-      reducer_(reducer),
-      wants_result_(root == journal::kAnyRank || root == place.rank) {
+    : place_(place), data_(data), reducer_(reducer), root_(root) {
   if (data.size() * (place.ranks - 1) > kWholeBytes) {
     const std::size_t even = pieces_in(data.size(), place.ranks * os::kCacheLine) * os::kCacheLine;
     lane_ = std::min(even, place.lane_of(place.chunk_bytes));
@@ -78,32 +75,46 @@ void AllReduce::consume(const Round& round) {
     return;
   }
   reduce_slice(round);
-  if (round.index > kLead && wants_result_) {
+  if (round.index > kLead && wants_result()) {
     gather_slices(round);
   }
 }
 
 void AllReduce::reduce_whole(const Round& round) {
-  if (wants_result_) {
+  if (wants_result()) {
     fold(round, place_, reducer_, data_, data_.data(), nullptr,
          [&](Slot& slot) { return slot.data(data_.size()); });
   }
 }
 
-// The result travels in this rank's own lane of the next slot that it will stage.
+// Each peer gets the result in place of the input that it staged. A cache line then carries data in both
+// directions and is never shared, which is several times faster than publishing the result in other lines.
 void AllReduce::reduce_slice(const Round& round) {
-  const std::size_t offset = place_.rank * lane_;
+  const auto locate = [&](Slot& slot) { return slot.data() + place_.rank * lane_; };
+  const auto place_of = [&](Rank rank) {
+    return rank == place_.rank ? slice(round.index, rank).data() : locate(round.slot(rank));
+  };
   const Output own = slice(round.index, place_.rank);
-  std::byte* result = round.segment.slot(place_.rank, round.number + kLead + 1).data() + offset;
-  fold(round, place_, reducer_, own, result, wants_result_ ? own.data() : nullptr,
-       [&](Slot& slot) { return slot.data() + offset; });
+  if (root_ != journal::kAnyRank) {
+    fold(round, place_, reducer_, own, place_of(root_), nullptr, locate);
+    return;
+  }
+  const Rank next = (place_.rank + 1) % place_.ranks;
+  fold(round, place_, reducer_, own, own.data(), place_of(next), locate);
+  for (Rank rank = 0; rank < place_.ranks; ++rank) {
+    if (rank != next) {
+      copy_bytes(place_of(rank), own.data(), own.size());
+    }
+  }
 }
 
+// A peer that has published this round has finished with the round that is kLead + 1 older.
 void AllReduce::gather_slices(const Round& round) {
+  std::byte* results = round.segment.slot(place_.rank, round.number - kLead - 1).data();
   for (Rank rank = 0; rank < place_.ranks; ++rank) {
     if (rank != place_.rank) {
       const Output piece = slice(round.index - kLead - 1, rank);
-      copy_bytes(piece.data(), round.slot(rank).data() + rank * lane_, piece.size());
+      copy_bytes(piece.data(), results + rank * lane_, piece.size());
     }
   }
 }

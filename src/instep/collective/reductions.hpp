@@ -10,7 +10,7 @@ namespace instep::collective {
 
 struct Reducer {
   // Throws std::invalid_argument where the operation has no meaning for the type.
-  Reducer(journal::DType dtype, journal::ReduceOp op);
+  Reducer(const journal::DType& dtype, const journal::ReduceOp& op);
 
   ReduceKernel kernel;
   std::size_t element_bytes;
@@ -28,15 +28,16 @@ class AllReduce final : public Algorithm {
  private:
   // Small data: every rank stages all of it, and reduces all of it.
   void reduce_whole(const Round& round);
-  // Large data: every rank reduces its own slice of each chunk, and the others copy the result.
+  // Large data: every rank reduces its own slice of each chunk, and hands the result back.
   void reduce_slice(const Round& round);
   void gather_slices(const Round& round);
+  [[nodiscard]] bool wants_result() const { return root_ == journal::kAnyRank || root_ == place_.rank; }
   [[nodiscard]] Output slice(std::size_t chunk, Rank rank) const;
 
   Place place_;
   Output data_;
   Reducer reducer_;
-  bool wants_result_;
+  Rank root_;
   std::size_t lane_ = 0;  // the size of a slice; 0 where the data is small
 };
 

@@ -17,7 +17,7 @@ bool Rounds::advance(RequestQueue& ended) {
     if (consume(request, ended) || staged) {
       deadline_ = os::kNever;
     } else if (!failed_) {
-      check_waiting(request);
+      check_peers();
       if (!failed_) {
         return false;
       }
@@ -47,6 +47,8 @@ bool Rounds::stage(Request& request) {
     slot.stamp.store(round.number + 1, std::memory_order_release);
   }
   if (staged_ != before) {
+    // Taking the next line back now, while no peer polls it, leaves one transfer between cores for its round.
+    os::prefetch_for_writing(&segment_.slot(rank_, first_round_ + staged_ + 1));
     segment_.ring_all_but(rank_);
   }
   return staged_ != before;
@@ -107,7 +109,7 @@ bool Rounds::consume(Request& request, RequestQueue& ended) {
 }
 
 // Each flag is read before the stamps, since a rank may publish its last round and leave at once.
-void Rounds::check_waiting(const Request& request) {
+void Rounds::check_peers() {
   const Cause broken = segment_.broken();
   for (Rank rank = arrived_; rank < segment_.ranks() && !failed_; ++rank) {
     const Cause cause = broken || !segment_.departed(rank) ? broken : Cause{Reason::departed, rank};
@@ -115,14 +117,18 @@ void Rounds::check_waiting(const Request& request) {
       failed_ = cause;
     }
   }
-  if (failed_ || request.timeout == std::chrono::milliseconds::max()) {
-    return;
+}
+
+os::Time Rounds::keep_time() {
+  if (queue_.empty()) {
+    return os::kNever;
   }
   if (deadline_ == os::kNever) {
-    deadline_ = os::after(request.timeout);
+    deadline_ = os::after(queue_.front().timeout);
   } else if (os::Clock::now() >= deadline_) {
     failed_ = {Reason::timed_out, rank_};
   }
+  return deadline_;
 }
 
 void Rounds::fail_all(Cause cause, RequestQueue& ended) {

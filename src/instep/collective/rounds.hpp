@@ -16,8 +16,9 @@ class Rounds {
   // Does at most one round of work, and says whether it did any. What ends goes to `ended`.
   bool advance(RequestQueue& ended);
 
-  // When the call that waits now will time out.
-  [[nodiscard]] os::Time deadline() const { return deadline_; }
+  // For a caller that is about to sleep: starts or checks the waiting call's timeout, and says when to wake.
+  // The next `advance` fails a call that has timed out.
+  os::Time keep_time();
 
   void fail_all(Cause cause, RequestQueue& ended);
 
@@ -25,7 +26,7 @@ class Rounds {
   bool stage(Request& request);
   bool consume(Request& request, RequestQueue& ended);
   bool all_published(const Request& request);
-  void check_waiting(const Request& request);
+  void check_peers();
   [[nodiscard]] bool published(Rank rank) const;
 
   const Segment& segment_;

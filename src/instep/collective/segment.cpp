@@ -12,10 +12,8 @@ constexpr std::size_t kKiB = 1024;
 constexpr std::size_t kChannelBytesPerRank = 8 * kKiB * kKiB;
 constexpr std::size_t kMaxChannelBytes = kKiB * kKiB;
 
-// Small chunks stay in cache. More ranks need more room, since each gets a lane of the chunk.
-std::size_t choose_chunk(int ranks, bool crowded) {
-  return crowded ? kSlotBytes : std::min(kSlotBytes, 32 * kKiB * static_cast<std::size_t>(ranks));
-}
+// Each rank gets a lane of a chunk. Lanes of this size stay in cache, and make rounds few.
+constexpr std::size_t kLaneBytes = 256 * kKiB;
 
 }  // namespace
 
@@ -38,12 +36,15 @@ os::Descriptor Segment::create(int ranks, bool crowded) {
   auto& header = mapping.at<Header>(0);
   header.version = kVersion;
   header.ranks = ranks;
-  header.chunk_bytes = choose_chunk(ranks, crowded);
+  header.crowded = crowded;
   return memory;
 }
 
 Segment::Segment(const os::Descriptor& memory)
-    : memory_(memory), ranks_(header().ranks), chunk_bytes_(header().chunk_bytes) {
+    : memory_(memory),
+      ranks_(header().ranks),
+      chunk_bytes_(std::min(kSlotBytes, kLaneBytes * index(ranks_))),
+      bypass_cache_(!header().crowded && sharing_lines_is_slow()) {
   if (header().version != kVersion || ranks_ < 1 || Offsets(ranks_).end != memory_.size()) {
     throw std::runtime_error("this group's shared memory was made by another version of instep");
   }

@@ -1,11 +1,13 @@
 // The layout of one group's shared memory.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 
 #include "instep/collective/failure.hpp"
+#include "instep/collective/streaming.hpp"
 #include "instep/journal/call.hpp"
 #include "instep/os/bell.hpp"
 #include "instep/os/shared_memory.hpp"
@@ -41,7 +43,7 @@ struct ChannelState {
 
 class Segment {
  public:
-  // `crowded` says that there are more ranks than cores, which makes each round dear.
+  // `crowded` says that there are more ranks than cores, so that a reader often has the writer's cache.
   static os::Descriptor create(int ranks, bool crowded);
   explicit Segment(const os::Descriptor& memory);
 
@@ -49,6 +51,16 @@ class Segment {
   // How much one rank stages in one round.
   [[nodiscard]] std::size_t chunk_bytes() const { return chunk_bytes_; }
   [[nodiscard]] std::size_t channel_bytes() const { return channel_bytes_; }
+
+  // Copies into this segment, for peers that will only read it. `to` is the start of a cache line, or tiny.
+  void publish(std::byte* to, std::span<const std::byte> data) const {
+    constexpr std::size_t kStreamingBytes = 4096;
+    if (bypass_cache_ && data.size() >= kStreamingBytes) {
+      copy_past_cache(to, data);
+    } else {
+      std::ranges::copy(data, to);
+    }
+  }
 
   [[nodiscard]] os::Bell& bell(Rank rank) const { return seat(rank).bell; }
   [[nodiscard]] Slot& slot(Rank rank, std::uint32_t round) const {
@@ -89,7 +101,7 @@ class Segment {
   struct alignas(2 * os::kCacheLine) Header {
     std::uint32_t version;
     std::int32_t ranks;
-    std::uint64_t chunk_bytes;
+    bool crowded;
     std::atomic<Cause> broken;
   };
   struct alignas(2 * os::kCacheLine) Seat {
@@ -111,6 +123,7 @@ class Segment {
   os::Mapping memory_;
   int ranks_ = 0;
   std::size_t chunk_bytes_ = 0;
+  bool bypass_cache_ = false;
   std::size_t channel_bytes_ = 0;
   std::size_t channels_ = 0;
   std::size_t slots_ = 0;

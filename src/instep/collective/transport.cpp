@@ -69,6 +69,7 @@ bool Transport::advance() {
   if (ended.empty()) {
     return moved;
   }
+  bool others_wait = false;
   while (Request* request = ended.pop()) {
     if (!request->failure.cause) {
       request->on_success();
@@ -78,10 +79,13 @@ bool Transport::advance() {
     add(unfinished_collectives_, request->call.point_to_point() ? 0 : -1);
     finished_.push(*request);
     has_finished_.store(true, kRelaxed);
+    others_wait = callers_.load(kRelaxed) + (worker_drives_ ? 1 : 0) > 1 || closed_.load(kRelaxed);
     // Release: pairs with `Request::finished`.
     request->finished_.store(true, std::memory_order_release);
   }
-  segment_.bell(rank_).ring();
+  if (others_wait) {
+    segment_.bell(rank_).ring();
+  }
   return true;
 }
 
@@ -108,7 +112,7 @@ bool Transport::drive(Done done, os::Time deadline, SleepListener* listener) {
     const os::Bell::Ticket ticket = bell.arm();
     engine.lock();
     const bool moved = advance();
-    const os::Time wake_at = std::min(deadline, rounds_.deadline());
+    const os::Time wake_at = moved ? deadline : std::min(deadline, rounds_.keep_time());
     engine.unlock();
     if (moved) {
       spinner.restart();

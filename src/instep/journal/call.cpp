@@ -87,7 +87,7 @@ std::uint64_t balance(Rank rank, std::span<const std::uint64_t> sent,
   return sum;
 }
 
-std::string_view name_of(Op op) { return rule_for(op).name; }
+std::string_view name_of(const Op& op) { return rule_for(op).name; }
 
 std::string describe(const Call& call, Rank root) {
   const Rule& rule = rule_for(call.op);

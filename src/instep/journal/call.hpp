@@ -67,7 +67,7 @@ std::uint64_t digest(std::uint64_t seed, std::uint64_t value);
 std::uint64_t balance(Rank rank, std::span<const std::uint64_t> sent,
                       std::span<const std::uint64_t> expected);
 
-std::string_view name_of(Op op);
+std::string_view name_of(const Op& op);
 
 // Such as "all_reduce float32[9]". `root` is the rank to show, as the user numbers it.
 std::string describe(const Call& call, Rank root);

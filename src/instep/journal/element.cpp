@@ -31,11 +31,11 @@ const Element& element(DType dtype) {
 
 }  // namespace
 
-std::size_t size_of(DType dtype) { return element(dtype).size; }
+std::size_t size_of(const DType& dtype) { return element(dtype).size; }
 
-std::string_view name_of(DType dtype) { return element(dtype).name; }
+std::string_view name_of(const DType& dtype) { return element(dtype).name; }
 
-std::string_view name_of(ReduceOp op) {
+std::string_view name_of(const ReduceOp& op) {
   const auto index = static_cast<std::size_t>(op);
   return index < kReduceOps.size() ? kReduceOps[index] : "";
 }

@@ -35,8 +35,10 @@ enum class DType : std::uint8_t {
 
 enum class ReduceOp : std::uint8_t { none, sum, avg, product, min, max, band, bor, bxor, premul_sum };
 
-std::size_t size_of(DType dtype);
-std::string_view name_of(DType dtype);
-std::string_view name_of(ReduceOp op);
+// Functions that the guard calls take narrow enums by reference. It may be built by another compiler, and GCC
+// and Clang disagree on how to pass them by value.
+std::size_t size_of(const DType& dtype);
+std::string_view name_of(const DType& dtype);
+std::string_view name_of(const ReduceOp& op);
 
 }  // namespace instep::journal

@@ -10,6 +10,15 @@ namespace instep::os {
 
 inline constexpr std::size_t kCacheLine = 64;
 
+inline void prefetch_for_writing(const void* address) {
+#if defined(__x86_64__)
+  // The builtin gives this instruction only to builds for newer processors, though all accept it.
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 // Zeroed, and sealed against resizing. `label` shows in /proc/PID/maps.
 Descriptor create_shared_memory(const char* label, std::size_t bytes);
 

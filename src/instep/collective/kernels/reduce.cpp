@@ -85,7 +85,7 @@ ReduceKernel find_kernel(journal::DType dtype, journal::ReduceOp op, Instruction
   return look_up(table_of(set), dtype, op);
 }
 
-ReduceKernel find_kernel(journal::DType dtype, journal::ReduceOp op) {
+ReduceKernel find_kernel(const journal::DType& dtype, const journal::ReduceOp& op) {
   static const kernels::Table* const fastest = table_of(supported_instruction_sets().back());
   return look_up(fastest, dtype, op);
 }

@@ -26,6 +26,6 @@ std::vector<InstructionSet> supported_instruction_sets();
 
 // Null where the operation has no meaning for the type, such as BAND on floats.
 ReduceKernel find_kernel(journal::DType dtype, journal::ReduceOp op, InstructionSet set);
-ReduceKernel find_kernel(journal::DType dtype, journal::ReduceOp op);
+ReduceKernel find_kernel(const journal::DType& dtype, const journal::ReduceOp& op);
 
 }  // namespace instep::collective
