@@ -16,7 +16,7 @@ _started = False
 
 
 def start() -> None:
-    global _started  # noqa: PLW0603
+    global _started
     if _started or SUPERVISOR_VARIABLE not in os.environ:
         return
     _started = True

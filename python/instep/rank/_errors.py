@@ -11,7 +11,7 @@ from instep._core import ECHO_PREFIX, Cause, Member
 from instep.rank._hints import hint_for
 
 _LOST_PEER = re.compile(
-    r"gloo/transport.*(Connection closed|Connection reset|Broken pipe|Read error|Timed out|Application timeout)"
+    r"gloo/transport.*(Connection closed|Connection reset|Broken pipe|Read error|Timed out|timeout)"
     r"|remote process exited|ncclRemoteError",
     re.DOTALL,
 )

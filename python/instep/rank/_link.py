@@ -18,7 +18,7 @@ _reported_by = 0  # a pid, since a forked child has its own ending
 
 def connect() -> Member | None:
     """None if the supervisor cannot be reached, as from another network namespace."""
-    global _hooked  # noqa: PLW0603
+    global _hooked
     libraries = [os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__))]
     libraries.append(os.environ.get(TORCH_VARIABLE, libraries[0]))
     try:
@@ -37,7 +37,7 @@ def connect() -> Member | None:
 
 def report(error: BaseException) -> bool:
     """Returns whether a verdict will stand for the traceback."""
-    global _reported_by  # noqa: PLW0603
+    global _reported_by
     member = Member.current()
     if member is None or _reported_by == os.getpid():
         return False

@@ -44,7 +44,7 @@ def set_timeout(gloo: Any, timeout: timedelta) -> None:
 
 
 def meeting_place(arguments: dict[str, Any]) -> tuple[str, int, int]:
-    """From init_process_group's arguments: a name that only this world's ranks share, the rank and the size."""
+    """From init_process_group's arguments: a name that only this world has, the rank and the size."""
     rank, size = arguments.get("rank", -1), arguments.get("world_size", -1)
     if (store := arguments.get("store")) is not None:
         # The first rank to come names the place. It does not wait for the others.
@@ -65,7 +65,7 @@ def meeting_place(arguments: dict[str, Any]) -> tuple[str, int, int]:
 
 def reduced_parameter_names(ddp: Any) -> list[str]:
     """The names of a DDP model's parameters, in its reducer's order."""
-    if not hasattr(ddp, "_build_parameters_for_reducer"):
+    if not hasattr(ddp, "parameters_to_ignore"):
         return []
-    names = {id(parameter): name for name, parameter in ddp.module.named_parameters()}
-    return [names.get(id(parameter), "?") for parameter in ddp._build_parameters_for_reducer()[0]]
+    named = ddp.module.named_parameters()
+    return [name for name, it in named if it.requires_grad and name not in ddp.parameters_to_ignore]

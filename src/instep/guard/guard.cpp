@@ -109,6 +109,7 @@ class Guard final : public c10::OperatorKernel {
     if (ours && group->route == journal::Route::gloo && call.op != journal::Op::sparse_all_reduce) {
       validate(call, group->rank, group->size());
       const auto staging = std::make_shared<Staging>(call, record.call.reduce, group->rank);
+      const std::lock_guard lock(group->order);
       run_recorded(*group, record, [&](journal::Serial serial) {
         watched.serial = serial;
         answer(*stack,

@@ -30,7 +30,10 @@ bool may_be_abandoned(const Scene& scene, const Need& need) {
   const journal::Record& record = need.entry->record;
   // A device's wait is out of sight, but nothing behind an unmet send on its stream will ever run.
   const bool awaited = need.asleep || need.failed || (record.call.op == journal::Op::send && record.blocking);
-  const bool listener = record.call.point_to_point() && (need.thread != facts->pid || !awaited);
+  const bool beside_main = need.thread != facts->pid;
+  // A heartbeat's thread learns from its error that the job is ending.
+  const bool heartbeat = beside_main && need.failed && record.origin == journal::Origin::user;
+  const bool listener = heartbeat || (record.call.point_to_point() && (beside_main || !awaited));
   const bool fatal = scene.echoed(need.rank) || (need.failed && gave_up(scene, need.rank));
   return !fatal && (listener || (scene.ended(need.rank) && !need.failed && !facts->exiting));
 }

@@ -46,6 +46,7 @@ struct RankFacts {
   // Sampled, and only while somebody waits.
   Time sampled_at = Time::min();
   Time last_progress = Time::min();
+  Time last_debugged = Time::min();
   bool measured = false;  // two samples lie close enough together to tell `working`
   bool working = false;
   bool stopped = false;

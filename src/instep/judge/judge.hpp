@@ -35,6 +35,9 @@ struct Opinion {
 Opinion examine(const Ledger& ledger, std::span<const RankFacts* const> ranks, const Policy& policy,
                 Time now);
 
+// By its last sample.
+bool in_debugger(const RankFacts& facts);
+
 Verdict describe_warning(const Ledger& ledger, std::span<const RankFacts* const> ranks,
                          const Ledger::Warning& warning);
 

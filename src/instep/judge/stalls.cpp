@@ -65,13 +65,6 @@ std::vector<Rank> blockers_of(const Scene& scene, const Need& need) {
   return blockers;
 }
 
-bool in_debugger(const RankFacts& facts) {
-  return std::ranges::any_of(facts.threads, [](const ThreadFacts& thread) {
-    return has_frame(thread, "/pdb.py") || has_frame(thread, "/bdb.py") ||
-           has_frame(thread, "/pydevd.py", "do_wait_suspend");
-  });
-}
-
 std::string hint_about_loader(const Scene& scene, Rank rank) {
   const ThreadFacts* main =
       scene.facts(rank) == nullptr ? nullptr : scene.thread(rank, scene.facts(rank)->pid);
@@ -100,8 +93,9 @@ std::optional<Duration> limit_for(const Need& need, const Policy& policy) {
 
 bool overdue(const Scene& scene, const Need& need, Duration limit, Rank rank) {
   const RankFacts* facts = scene.facts(rank);
-  const Time progress = facts == nullptr ? need.since : std::max(need.since, facts->last_progress);
-  return scene.now - progress >= limit || (scene.now - need.since) / kPatienceWithProgress >= limit;
+  const Time since = facts == nullptr ? need.since : std::max(need.since, facts->last_debugged);
+  const Time progress = facts == nullptr ? since : std::max(since, facts->last_progress);
+  return scene.now - progress >= limit || (scene.now - since) / kPatienceWithProgress >= limit;
 }
 
 Verdict describe_wait(const Scene& scene, const Need& need, const std::vector<Rank>& blockers, bool final) {
@@ -129,6 +123,13 @@ Verdict describe_wait(const Scene& scene, const Need& need, const std::vector<Ra
 }
 
 }  // namespace
+
+bool in_debugger(const RankFacts& facts) {
+  return std::ranges::any_of(facts.threads, [](const ThreadFacts& thread) {
+    return has_frame(thread, "/pdb.py") || has_frame(thread, "/bdb.py") ||
+           has_frame(thread, "/pydevd.py", "do_wait_suspend");
+  });
+}
 
 void find_stall(const Scene& scene, const Policy& policy, const std::optional<Cycle>& cycle,
                 Opinion& opinion) {

@@ -68,6 +68,7 @@ void Process::sample(os::Time now, const std::map<pid_t, std::shared_ptr<Process
   facts.sampled_at = now;
   facts.stopped = stat->state == 'T' || stat->state == 't';
   facts.threads = read_threads(facts.pid, facts.interpreter);
+  facts.last_debugged = judge::in_debugger(facts) ? now : facts.last_debugged;
   facts.children.clear();
 
   std::vector<pid_t> tree = os::descendants_of(facts.pid);
