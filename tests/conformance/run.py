@@ -25,9 +25,22 @@ SILENCE_LIMIT = 600  # with no new result; the guard may have to be compiled fir
 def main() -> int:
     options = parse_options()
     lists = tomllib.loads((HERE / "lists.toml").read_text())
+    wanted = lists["quick"] if options.quick else None
+    status = 0
+    # Some subgroup tests run only from eight ranks. Each further size takes what the one before skipped.
+    for options.world_size in options.world_sizes or ([3] if options.quick or options.parts else [3, 8]):
+        faulty, wanted = compare_sides(options, wanted, lists["excused"])
+        status |= faulty
+    return status
+
+
+def compare_sides(
+    options: argparse.Namespace, wanted: list[str] | None, excused: dict[str, str]
+) -> tuple[bool, list[str]]:
+    """Returns whether there are faults, and the tests that stock skipped."""
+    print(f"{options.world_size} ranks", flush=True)
     # Stock results are good only for the torch and the size that gave them.
     output = options.output.resolve() / f"torch-{version('torch')}-{options.world_size}-ranks"
-    wanted = lists["quick"] if options.quick else None
 
     if options.only == "instep":
         if not (output / "stock" / "finished").exists():
@@ -42,14 +55,14 @@ def main() -> int:
         faults = outcomes.faults_of_side(stock, "gloo")
     else:
         instep = run_side(output / "instep", outcomes.passed(stock), options, watched=True)
-        faults, differences = outcomes.compare(stock, instep, lists["excused"])
+        faults, differences = outcomes.compare(stock, instep, excused)
         remarks += differences
     for remark in remarks:
         print(f"note: {remark}")
     for fault in faults:
         print(f"FAULT: {fault}")
     print(f"{len(faults)} fault(s); each test's log is under {output}")
-    return 1 if faults else 0
+    return bool(faults), [name for name, it in stock.items() if it.status == "skipped"]
 
 
 def parse_options() -> argparse.Namespace:
@@ -67,7 +80,7 @@ def parse_options() -> argparse.Namespace:
     add(
         "--only", choices=("stock", "instep"), help="one side; instep is compared with the last stock results"
     )
-    add("--world-size", type=int, default=3, help="default: 3; PyTorch runs some subgroup tests only from 8")
+    add("--world-size", dest="world_sizes", type=int, nargs="+", help="default: 3, then 8 in a full run")
     add("--output", type=Path, default=HERE.parents[1] / "build" / "conformance", help="for results and logs")
     return parser.parse_args()
 
