@@ -18,7 +18,9 @@ def _free_port() -> int:
         return server.getsockname()[1]
 
 
-def launch(contender: str, ranks: int, figures: list[str], seconds: float) -> dict[str, float]:
+def launch(
+    contender: str, ranks: int, figures: list[str], seconds: float, script: str = "ranks.py"
+) -> dict[str, float]:
     """More than two ranks are confined to two cores."""
     cpus = two_cores() if ranks > 2 else os.sched_getaffinity(0)
     with tempfile.TemporaryDirectory() as folder:
@@ -27,7 +29,7 @@ def launch(contender: str, ranks: int, figures: list[str], seconds: float) -> di
             [
                 *(sys.executable, "-m", *LAUNCHERS[contender], "--nproc-per-node", ranks),
                 *("--master-addr", "127.0.0.1", "--master-port", _free_port()),
-                *(Path(__file__).with_name("ranks.py"), results, seconds, *figures),
+                *(Path(__file__).with_name(script), results, seconds, *figures),
             ],
             {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "XDG_STATE_HOME": folder},
             preexec_fn=lambda: os.sched_setaffinity(0, cpus),

@@ -67,7 +67,29 @@ class CpuShare(Row):
         ]
 
 
-Table = list[Speedup] | list[CpuShare]
+@dataclass
+class Ceiling:
+    """A figure with no peer, once for each launch."""
+
+    HEADER = ("", "instep", "range over launches", "target")
+
+    what: str
+    unit: str
+    ours: list[float]
+    target: float
+
+    def holds(self) -> bool:
+        return statistics.median(self.ours) <= self.target
+
+    def as_json(self) -> dict[str, object]:
+        return asdict(self) | {"value": statistics.median(self.ours), "holds": self.holds()}
+
+    def cells(self) -> list[str]:
+        middle, least, most = (_number(pick(self.ours)) for pick in (statistics.median, min, max))
+        return [self.what, f"{middle} {self.unit}", f"{least} to {most}", f"at most {self.target:g}"]
+
+
+Table = list[Speedup] | list[CpuShare] | list[Ceiling]
 
 
 def size_name(size: int) -> str:

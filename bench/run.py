@@ -14,12 +14,16 @@ from dataclasses import dataclass
 import cpp_contenders
 import machine
 import python_contenders
+import supervision
 from commands import BenchError
 from report import CpuShare, Speedup, Table, markdown, size_name
 
 SIZES = [4, 64 * 2**10, 2**20, 25 * 2**20]
 CPP_TITLE = "float32 all_reduce from C++, two pinned ranks, against the fastest MPI variant"
 CPP_TARGET = 1.25
+# A virtual machine's two cores may share a die in one launch and not in the next, which changes these times
+# severalfold. So each launch that is asked for becomes this many short ones.
+CPP_LAUNCHES = 5
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ PYTHON_SECTIONS = {
         kind=CpuShare,
     ),
 }
-SECTIONS = [*PYTHON_SECTIONS, "cpp"]
+SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision"]
 
 
 def in_turns(contenders: Iterable[str], launches: int, what: str) -> Iterator[str]:
@@ -136,7 +140,9 @@ def main() -> int:
     chosen = [section for name, section in PYTHON_SECTIONS.items() if name in arguments.sections]
     tables = measure_python(chosen, *effort)
     if "cpp" in arguments.sections:
-        tables[CPP_TITLE] = measure_cpp(*effort)
+        tables[CPP_TITLE] = measure_cpp(arguments.launches * CPP_LAUNCHES, arguments.seconds / CPP_LAUNCHES)
+    if "supervision" in arguments.sections:
+        tables[supervision.TITLE] = supervision.measure(*effort)
 
     if arguments.json:
         sections = {title: [row.as_json() for row in rows] for title, rows in tables.items()}

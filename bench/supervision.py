@@ -1,0 +1,46 @@
+"""What the guard and the supervisor cost, and how soon a verdict comes."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from commands import BenchError
+from python_contenders import launch
+from report import Ceiling
+
+TITLE = "The guard and the supervisor"
+_SCRIPT = "supervised_ranks.py"
+
+
+def _seconds_to_verdict_and_to_end() -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        results, verdict = Path(folder, "results.json"), Path(folder, "run", "verdict.json")
+        flags = ["--nproc-per-node", "2", "--run-dir", str(verdict.parent)]
+        script = [str(Path(__file__).with_name(_SCRIPT)), str(results), "0", "mismatch"]
+        command = ["env", f"XDG_STATE_HOME={folder}", sys.executable, "-m", "instep", "run", *flags, *script]
+        run = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
+        ended = time.time()
+        if not verdict.exists():
+            raise BenchError(f"the planted mismatch got no verdict:\n{run.stderr}")
+        provable = json.loads(results.read_text())["provable"]
+        return verdict.stat().st_mtime - provable, ended - provable
+
+
+def measure(launches: int, seconds: float) -> list[Ceiling]:
+    call = Ceiling("added to a call, against torchrun, on a backend that does nothing", "µs", [], 3)
+    verdict = Ceiling("from a mismatch to its verdict", "s", [], 0.5)
+    gone = Ceiling("until all processes are gone, with a rank that swallows the error", "s", [], 3)
+    cpu = Ceiling("an idle supervisor's CPU", "% of a core", [], 1)
+    memory = Ceiling("an idle supervisor's memory", "MiB", [], 60)
+    for _ in range(launches):
+        stock, guarded = (launch(name, 1, ["call"], seconds, _SCRIPT)["call"] for name in ("Gloo", "instep"))
+        call.ours.append((guarded - stock) * 1e6)
+        for row, value in zip((verdict, gone), _seconds_to_verdict_and_to_end(), strict=True):
+            row.ours.append(value)
+        idle = launch("instep", 2, ["idle"], seconds, _SCRIPT)
+        cpu.ours.append(idle["cpu"] * 100)
+        memory.ours.append(idle["memory"] / 2**20)
+    return [call, verdict, gone, cpu, memory]
