@@ -28,7 +28,8 @@ def main() -> int:
     wanted = lists["quick"] if options.quick else None
     status = 0
     # Some subgroup tests run only from eight ranks. Each further size takes what the one before skipped.
-    for options.world_size in options.world_sizes or ([3] if options.quick or options.parts else [3, 8]):
+    for size in options.world_sizes or ([3] if options.quick or options.parts else [3, 8]):
+        options.world_size = size
         faulty, wanted = compare_sides(options, wanted, lists["excused"])
         status |= faulty
     return status

@@ -1,7 +1,7 @@
 """Backends whose calls return before they finish, as NCCL's do.
 
 The stand-in is torch's fake backend under another name: it returns at once, checks nothing and ignores dead
-peers. A spinning loop plays the `item()` that never returns. The NCCL cases need a GPU, which two ranks share.
+peers. A spinning loop plays the `item()` that never returns. The NCCL cases need one GPU.
 """
 
 import functools

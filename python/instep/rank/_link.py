@@ -20,7 +20,7 @@ def connect() -> Member | None:
     """None if the supervisor cannot be reached, as from another network namespace."""
     global _hooked
     libraries = [os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__))]
-    libraries.append(os.environ.get(TORCH_VARIABLE, libraries[0]))
+    libraries.append(os.environ.get(TORCH_VARIABLE) or libraries[0])
     try:
         member = Member.connect(
             os.environ.get(SUPERVISOR_VARIABLE, ""), [os.fsencode(folder + os.sep) for folder in libraries]

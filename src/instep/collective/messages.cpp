@@ -57,7 +57,7 @@ bool Messages::advance(RequestQueue& ended) {
     const bool departed = segment_.departed(rank);
     const bool read = read_from(rank, ended);
     if (departed && !read) {
-      fail_peer(rank, {Reason::departed, rank}, ended);
+      fail_peer(rank, segment_.departure_of(rank), ended);
       ++departures;
     } else if ((!broken && write_to(peers_[rank], ended)) || read) {
       segment_.bell(rank).ring();
@@ -71,7 +71,7 @@ bool Messages::advance(RequestQueue& ended) {
   if (!moved && broken) {
     fail_all(broken, ended);
   } else if (!moved && departures > 0 && departures == segment_.ranks() - 1) {
-    fail_all({Reason::departed, journal::kAnyRank}, ended);
+    fail_all(segment_.departure_of(journal::kAnyRank), ended);
   }
   return moved || pending_ != pending;
 }

@@ -112,7 +112,7 @@ bool Rounds::consume(Request& request, RequestQueue& ended) {
 void Rounds::check_peers() {
   const Cause broken = segment_.broken();
   for (Rank rank = arrived_; rank < segment_.ranks() && !failed_; ++rank) {
-    const Cause cause = broken || !segment_.departed(rank) ? broken : Cause{Reason::departed, rank};
+    const Cause cause = segment_.departed(rank) ? segment_.departure_of(rank) : broken;
     if (cause && !published(rank)) {
       failed_ = cause;
     }

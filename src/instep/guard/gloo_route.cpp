@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "instep/guard/errors.hpp"
+
 namespace instep::guard {
 namespace {
 
@@ -47,6 +49,7 @@ class GlooWork final : public c10d::Work {
   }
   std::vector<at::Tensor> result() override { return results_of(call_); }
   FuturePtr getFuture() override { return message_ ? message_->getFuture() : future_; }
+  FuturePtr getFutureResult() override { return outcome_of(*future_); }
   void abort() override { message_ ? message_->abort() : Work::abort(); }
 
  private:

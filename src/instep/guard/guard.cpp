@@ -1,5 +1,6 @@
 // The kernel on every c10d operator. It records the call, then runs it on the route of its group.
 
+#include <c10/util/FunctionRef.h>
 #include <torch/library.h>
 
 #include <atomic>
@@ -54,21 +55,142 @@ std::chrono::milliseconds patience_of(const Invocation& call, const rank::Group&
   return timeout == group.unchosen_timeout ? kEndless : timeout;
 }
 
+// One call of an operator on a guarded group. Each way to run it leaves the results on the stack.
+class GuardedCall {
+ public:
+  GuardedCall(const Operator& known, c10::Stack& stack, c10::function_ref<void()> pass_on)
+      : operator_(known), stack_(stack), pass_on_(pass_on) {}
+
+  void run(rank::Member& member, c10d::ProcessGroup& process_group, std::shared_ptr<rank::Group> group,
+           Invocation call) {
+    const auto backend = process_group.getBackend(call.device.type());
+    const bool on_gloo = call.device.is_cpu() ? group->on_gloo : backend->getBackendName() == "gloo";
+    const bool on_nccl = !on_gloo && backend->getBackendName() == "nccl";
+    // NCCL pairs sends and receives in their order, whatever their tags.
+    call.tag = on_gloo || call.device.is_cpu() ? call.tag : 0;
+    const auto patience = on_gloo || on_nccl ? patience_of(call, *group, *backend) : kEndless;
+    record_ = record_of(call, *group, on_gloo);
+    record_.timeout_ms = rank::recorded_timeout(patience);
+    watched_ = {std::move(group), {}, record_.call, patience};
+    if (!on_gloo) {
+      return recorded(pass_on_);
+    }
+    const journal::Route route = watched_.group->route;
+    const bool ours = call.device.is_cpu() && !call.foreign;
+    if (ours && route == journal::Route::shared_memory) {
+      return in_shared_memory(std::move(call));
+    }
+    if (route != journal::Route::stock) {
+      member.interrupt_on_verdict(*watched_.group, [backend] { interrupt_gloo(*backend); });
+    }
+    if (call.op == journal::Op::monitored_barrier) {
+      return monitored_barrier_on_gloo();
+    }
+    const bool adapted = ours && route == journal::Route::gloo && call.op != journal::Op::sparse_all_reduce;
+    adapted ? adapted_to_gloo(call, *backend) : unchanged_on_gloo(*backend);
+  }
+
+ private:
+  void in_shared_memory(Invocation call) {
+    const rank::Group& group = *watched_.group;
+    validate(call, group.rank, group.size());
+    const bool async = call.async;
+    auto work =
+        c10::make_intrusive<SharedWork>(watched_.group, std::move(call), record_.call, watched_.patience);
+    work->start(record_);
+    if (async) {
+      group.transport->run_in_background();
+    } else {
+      work->settle();
+    }
+    if (record_.origin == journal::Origin::ddp_gradients) {
+      // DDP is about to sleep on the future. Finishing the call here saves two wake-ups of threads.
+      at_end_of_backward([work] { work->help(); });
+    }
+    answer(std::move(work));
+  }
+
+  void adapted_to_gloo(const Invocation& call, c10d::Backend& gloo) {
+    rank::Group& group = *watched_.group;
+    validate(call, group.rank, group.size());
+    const auto staging = std::make_shared<Staging>(call, record_.call.reduce, group.rank);
+    const std::lock_guard lock(group.order);
+    recorded([&] {
+      answer(c10::make_intrusive<WatchedWork>(run_on_gloo(gloo, call, record_.call, staging), watched_));
+    });
+  }
+
+  void unchanged_on_gloo(c10d::Backend& gloo) {
+    try {
+      recorded(pass_on_);
+    } catch (const c10::Error&) {
+      // The judge has lost track of the group, so Gloo must keep its time again.
+      if (timeout_of(gloo) == watched_.group->unchosen_timeout) {
+        gloo.setTimeout(kProcessGroupDefaultTimeout);
+      }
+      throw;
+    }
+    stack_.back() =
+        WorkPtr(c10::make_intrusive<WatchedWork>(stack_.back().toCustomClass<c10d::Work>(), watched_));
+  }
+
+  void monitored_barrier_on_gloo() {
+    watched_.serial = watched_.group->record(record_);
+    rank::Waiting waiting(*watched_.group, watched_.serial, watched_.patience);
+    waiting.before_sleep();
+    try {
+      pass_on_();
+    } catch (const std::exception&) {
+      std::rethrow_exception(watched_.failed(std::current_exception()));
+    }
+  }
+
+  // The record comes first, since a backend may block in its first call, or crash on a mismatch.
+  void recorded(c10::function_ref<void()> start) {
+    watched_.serial = watched_.group->record(record_);
+    try {
+      start();
+    } catch (const std::exception& error) {
+      // A call on a connection that has failed did happen, as far as the program is concerned.
+      const bool made = dynamic_cast<const c10::DistError*>(&error) != nullptr ||
+                        dynamic_cast<const c10::Error*>(&error) == nullptr;
+      using Kind = journal::Record::Kind;
+      watched_.group->record({.kind = made ? Kind::wait_failed : Kind::withdrawn,
+                              .site = record_.site,
+                              .subject = watched_.serial});
+      throw;
+    }
+  }
+
+  void answer(WorkPtr work) {
+    torch::jit::drop(stack_, operator_.argument_count - (operator_.return_count == 2 ? 1 : 0));
+    if (operator_.return_count == 0) {
+      work->wait();
+    } else {
+      stack_.emplace_back(std::move(work));
+    }
+  }
+
+  const Operator& operator_;
+  c10::Stack& stack_;
+  c10::function_ref<void()> pass_on_;
+  journal::Record record_;
+  WatchedCall watched_;
+};
+
 class Guard final : public c10::OperatorKernel {
  public:
   explicit Guard(const Operator& known) : operator_(known) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, c10::Stack* stack) {
     const auto pass_on = [&] {
-      handle.redispatchBoxed(
-          keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect),
-          stack);
+      constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+      handle.redispatchBoxed(keys & kBelow, stack);
     };
     const Operator::Arguments arguments = torch::jit::last(*stack, operator_.argument_count);
     const auto process_group = operator_.group(arguments);
     rank::Member* member = rank::Member::current();
-    std::shared_ptr<rank::Group> group =
-        member == nullptr ? nullptr : member->find(handle_of(*process_group));
+    auto group = member == nullptr ? nullptr : member->find(handle_of(*process_group));
     if (!group || keys.has(c10::DispatchKey::Meta)) {
       return pass_on();
     }
@@ -82,114 +204,10 @@ class Guard final : public c10::OperatorKernel {
     if (call.op == journal::Op::gather && call.root != group->rank) {
       call.steps[0].outputs = {};
     }
-    const auto backend = process_group->getBackend(call.device.type());
-    const bool on_gloo = call.device.is_cpu() ? group->on_gloo : backend->getBackendName() == "gloo";
-    // NCCL pairs sends and receives in their order, whatever their tags.
-    call.tag = on_gloo || call.device.is_cpu() ? call.tag : 0;
-    const auto patience =
-        on_gloo || backend->getBackendName() == "nccl" ? patience_of(call, *group, *backend) : kEndless;
-    journal::Record record = record_of(call, *group, on_gloo);
-    record.timeout_ms = rank::recorded_timeout(patience);
-    if (!on_gloo) {
-      run_recorded(*group, record, [&](journal::Serial) { pass_on(); });
-      return;
-    }
-    WatchedCall watched{group, {}, record.call, patience};
-    const bool ours = call.device.is_cpu() && !call.foreign;
-    if (ours && group->route == journal::Route::shared_memory) {
-      validate(call, group->rank, group->size());
-      return answer(*stack, run_shared(std::move(group), std::move(call), record, watched.patience));
-    }
-    if (group->route != journal::Route::stock) {
-      member->interrupt_on_verdict(*group, [backend] { interrupt_gloo(*backend); });
-    }
-    if (call.op == journal::Op::monitored_barrier) {
-      return monitored_barrier_on_gloo(watched, record, pass_on);
-    }
-    if (ours && group->route == journal::Route::gloo && call.op != journal::Op::sparse_all_reduce) {
-      validate(call, group->rank, group->size());
-      const auto staging = std::make_shared<Staging>(call, record.call.reduce, group->rank);
-      const std::lock_guard lock(group->order);
-      run_recorded(*group, record, [&](journal::Serial serial) {
-        watched.serial = serial;
-        answer(*stack,
-               c10::make_intrusive<WatchedWork>(run_on_gloo(*backend, call, record.call, staging), watched));
-      });
-      return;
-    }
-    run_recorded(*group, record, [&](journal::Serial serial) {
-      watched.serial = serial;
-      try {
-        pass_on();
-      } catch (const c10::Error&) {
-        // The judge is about to lose track of the group, so Gloo must keep its time again.
-        if (timeout_of(*backend) == group->unchosen_timeout) {
-          backend->setTimeout(kProcessGroupDefaultTimeout);
-        }
-        throw;
-      }
-      stack->back() =
-          WorkPtr(c10::make_intrusive<WatchedWork>(stack->back().toCustomClass<c10d::Work>(), watched));
-    });
+    GuardedCall(operator_, *stack, pass_on).run(*member, *process_group, std::move(group), std::move(call));
   }
 
  private:
-  // The record comes first, since a backend may block in its first call, or crash on a mismatch.
-  template <typename Run>
-  static void run_recorded(rank::Group& group, const journal::Record& record, Run run) {
-    const journal::Serial serial = group.record(record);
-    try {
-      run(serial);
-    } catch (const std::exception& error) {
-      // A call on a connection that has failed did happen, as far as the program is concerned.
-      const bool made = dynamic_cast<const c10::DistError*>(&error) != nullptr ||
-                        dynamic_cast<const c10::Error*>(&error) == nullptr;
-      using Kind = journal::Record::Kind;
-      group.record(
-          {.kind = made ? Kind::wait_failed : Kind::withdrawn, .site = record.site, .subject = serial});
-      throw;
-    }
-  }
-
-  template <typename PassOn>
-  static void monitored_barrier_on_gloo(WatchedCall& watched, const journal::Record& record, PassOn pass_on) {
-    watched.serial = watched.group->record(record);
-    rank::Waiting waiting(*watched.group, watched.serial, watched.patience);
-    waiting.before_sleep();
-    try {
-      pass_on();
-    } catch (const std::exception&) {
-      std::rethrow_exception(watched.failed(std::current_exception()));
-    }
-  }
-
-  static WorkPtr run_shared(std::shared_ptr<rank::Group> group, Invocation call,
-                            const journal::Record& record, std::chrono::milliseconds patience) {
-    collective::Transport& transport = *group->transport;
-    const bool async = call.async;
-    auto work = c10::make_intrusive<SharedWork>(std::move(group), std::move(call), record.call, patience);
-    work->start(record);
-    if (!async) {
-      work->settle();
-      return work;
-    }
-    transport.run_in_background();
-    if (record.origin == journal::Origin::ddp_gradients) {
-      // DDP is about to sleep on the future. Finishing the call here saves two wake-ups of threads.
-      at_end_of_backward([work] { work->help(); });
-    }
-    return work;
-  }
-
-  void answer(c10::Stack& stack, WorkPtr work) const {
-    torch::jit::drop(stack, operator_.argument_count - (operator_.return_count == 2 ? 1 : 0));
-    if (operator_.return_count == 0) {
-      work->wait();
-    } else {
-      stack.emplace_back(std::move(work));
-    }
-  }
-
   Operator operator_;
 };
 

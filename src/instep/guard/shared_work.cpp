@@ -1,7 +1,6 @@
 #include "instep/guard/shared_work.hpp"
 
 #include "instep/collective/moves.hpp"
-#include "instep/guard/errors.hpp"
 #include "instep/guard/sparse.hpp"
 #include "instep/rank/member.hpp"
 

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "instep/guard/errors.hpp"
 #include "instep/guard/staging.hpp"
 #include "instep/rank/group.hpp"
 
@@ -24,6 +25,7 @@ class SharedWork final : public c10d::Work, private collective::Request {
   [[nodiscard]] int sourceRank() const override { return source; }
   std::vector<at::Tensor> result() override { return results_of(invocation_); }
   FuturePtr getFuture() override;
+  FuturePtr getFutureResult() override { return outcome_of(*getFuture()); }
   void abort() override { group_->transport->break_group(collective::Reason::closed); }
 
  private:

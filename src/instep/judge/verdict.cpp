@@ -113,8 +113,7 @@ std::string name_ranks(const std::vector<Rank>& ranks) {
       ++last;
     }
     last = last == first + 1 ? first : last;
-    items.push_back(std::to_string(ranks[first]) +
-                    (last == first ? "" : std::string("-").append(std::to_string(ranks[last]))));
+    items.push_back(std::to_string(ranks[first]) + (last == first ? "" : "-" + std::to_string(ranks[last])));
     first = last + 1;
   }
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";

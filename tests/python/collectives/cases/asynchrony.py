@@ -46,6 +46,12 @@ def test_call_is_not_complete_until_the_peers_have_made_it(world):
         world.expect(work.is_completed(), "not complete after wait()")
 
 
+@case()
+def test_future_result_reports_success(world):
+    outcome = dist.all_reduce(torch.ones(1), async_op=True).get_future_result().wait()
+    world.expect_equal(outcome, torch._C._distributed_c10d.WorkResult.SUCCESS.value)
+
+
 @case(min_ranks=2)
 def test_sparse_all_reduce_returns_before_the_peers_arrive(world):
     tensor = torch.eye(world.size)[world.rank].to_sparse()
