@@ -31,9 +31,12 @@ test: test-cpp test-python ## the C++ tests and the Python tests
 test-cpp: tools ## the C++ tests: optimized, under ASan and UBSan, and under TSan
 	@$(REQUIRE) gtest
 	@set -e; export $(IN_VENV); for preset in $(PRESETS); do \
-	  echo "C++ tests: $$preset"; \
-	  cmake --preset $$preset --log-level=WARNING; cmake --build --preset $$preset; ctest --preset $$preset; \
+	  echo "Building the C++ tests: $$preset"; \
+	  cmake --preset $$preset --log-level=WARNING; cmake --build --preset $$preset; \
 	done
+	@# At once, since they mostly wait out real time limits.
+	@export $(IN_VENV); printf '%s\n' $(PRESETS) | xargs -P 0 -I PRESET \
+	  sh -c 'log=$$(ctest --preset PRESET -j 2 2>&1); status=$$?; echo "$$log"; exit $$status'
 
 test-python: develop ## the Python tests, such as ARGS="-k mismatch"
 	$(IN_VENV) python -m pytest $(ARGS)

@@ -317,3 +317,18 @@ def test_child_that_still_works_after_a_success_may_finish(instep, script, tmp_p
     result = instep("run", path)
     assert (result.status, (tmp_path / "uploaded").exists()) == (0, True)
     assert "ending 1 of its processes" in result.stderr
+
+
+@both_transports
+def test_call_that_finishes_while_its_rank_exits_does_not_crash_it(instep, script, transport):
+    path = script(f"""
+        {START}
+        class SlowToGo:
+            def __del__(self, sleep=time.sleep):
+                sleep(1.5)
+        keeps_the_interpreter_shutting_down = SlowToGo()
+        time.sleep(0.7 * rank)
+        # Nothing else holds the tensor, so the thread that finishes the call frees it.
+        dist.all_reduce(torch.ones(1), async_op=True)
+    """)
+    check_healthy(instep("run", "--transport", transport, *TWO, path))

@@ -2,6 +2,9 @@
 
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 from harness import environment
 from verdicts import START, check_healthy, check_verdict, free_port
@@ -110,3 +113,12 @@ def test_signal_that_the_command_survives_does_not_silence_the_judge(instep, scr
         start({free_port()}, deadlocked)
     """)
     check_verdict(instep("watch", sys.executable, path), path, "mismatch", [])
+
+
+@pytest.mark.parametrize(("transport", "first_seed", "count"), [("auto", 0, 75), ("gloo", 75, 25)])
+def test_random_correct_programs_get_no_verdict_on_a_crowded_machine(instep, transport, first_seed, count):
+    programs = Path(__file__).with_name("random_programs.py")
+    command = (sys.executable, programs, first_seed, count)
+    result = instep("watch", "--transport", transport, *command, env={"OMP_NUM_THREADS": "1"}, timeout=110)
+    check_healthy(result)
+    assert result.stdout.count("finished") == count

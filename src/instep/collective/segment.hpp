@@ -83,7 +83,8 @@ class Segment {
     return header().broken.load(std::memory_order_acquire);
   }
 
-  // Why a call that needs a departed rank fails. A rank often leaves because the group broke, which came first.
+  // Why a call that needs a departed rank fails. A rank often leaves because the group broke, which came
+  // first.
   [[nodiscard]] Cause departure_of(Rank rank) const {
     const Cause first = broken();
     return first ? first : Cause{Reason::departed, rank};

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "instep/guard/errors.hpp"
+#include "instep/rank/member.hpp"
 
 namespace instep::guard {
 namespace {
@@ -16,15 +17,12 @@ class GlooWork final : public c10d::Work {
   void follow_collectives(const std::vector<WorkPtr>& parts) {
     remaining_ = parts.size();
     for (const WorkPtr& part : parts) {
-      part->getFuture()->addCallback(
-          [self = c10::intrusive_ptr<GlooWork>::reclaim_copy(this)](c10::ivalue::Future& done) {
-            std::unique_lock lock(self->mutex_);
-            self->error_ = self->error_ ? self->error_ : done.exception_ptr();
-            if (--self->remaining_ == 0) {
-              lock.unlock();
-              self->complete();
-            }
-          });
+      // The callback's reference may be the last to the user's tensors, so it goes inside `unless_exiting`.
+      GlooWork* self = c10::intrusive_ptr<GlooWork>::reclaim_copy(this).release();
+      part->getFuture()->addCallback([self](c10::ivalue::Future& done) {
+        rank::Member::unless_exiting(
+            [&] { c10::intrusive_ptr<GlooWork>::reclaim(self)->part_done(done.exception_ptr()); });
+      });
     }
   }
 
@@ -53,6 +51,15 @@ class GlooWork final : public c10d::Work {
   void abort() override { message_ ? message_->abort() : Work::abort(); }
 
  private:
+  void part_done(const std::exception_ptr& error) {
+    std::unique_lock lock(mutex_);
+    error_ = error_ ? error_ : error;
+    if (--remaining_ == 0) {
+      lock.unlock();
+      complete();
+    }
+  }
+
   void complete() {
     try {
       if (!error_) {
@@ -138,6 +145,10 @@ class GlooCalls {
       case Op::send:
         return gloo_.send(outputs, call_.root, tag);
       case Op::recv:
+        // Gloo refuses an empty buffer for a recv from any rank, but takes one that is too large.
+        if (step.outputs[0].empty()) {
+          outputs = {tensor_over(staging_.scratch(1))};
+        }
         return call_.root == journal::kAnyRank ? gloo_.recvAnysource(outputs, tag)
                                                : gloo_.recv(outputs, call_.root, tag);
       default:

@@ -241,6 +241,15 @@ void Member::stay_if_exiting() {
   }
 }
 
+void Member::unless_exiting(const std::function<void()>& action) {
+  if (Member* member = current()) {
+    const std::shared_lock lock(member->actions_);
+    if (!member->exited_) {
+      action();
+    }
+  }
+}
+
 void Member::exit(bool failed) {
   exiting_thread_ = journal::this_thread_id();
   writer_.append({.kind = Kind::exiting, .site = exit_site_});
@@ -255,6 +264,9 @@ void Member::exit(bool failed) {
   for (const auto& group : late) {
     group->transport->close();
   }
+  exited_ = true;
+  // Not for ever, since a callback of the user's may be waiting for a call that will now be skipped.
+  const std::unique_lock no_action_runs(actions_, std::chrono::system_clock::now() + std::chrono::seconds(2));
 }
 
 }  // namespace instep::rank

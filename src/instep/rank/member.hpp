@@ -5,7 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
+#include <shared_mutex>
 
 #include "instep/os/socket.hpp"
 #include "instep/rank/group.hpp"
@@ -52,6 +52,9 @@ class Member {
   // A daemon thread whose call fails because the program ends never returns from this. Python would abort
   // the process if the thread took the GIL while the interpreter shuts down.
   static void stay_if_exiting();
+  // For threads that `exit` cannot join, such as Gloo's, when they may take the GIL, as freeing a tensor
+  // does. `exit` waits for an action that has begun, and later ones are skipped.
+  static void unless_exiting(const std::function<void()>& action);
 
  private:
   struct Entry {
@@ -83,6 +86,9 @@ class Member {
   std::once_flag interrupter_started_;
   journal::Site exit_site_;
   std::atomic<std::int32_t> exiting_thread_ = 0;
+
+  std::shared_timed_mutex actions_;
+  std::atomic<bool> exited_ = false;
 
   std::mutex groups_mutex_;
   std::map<GroupId, Entry> groups_;
