@@ -22,11 +22,10 @@ def call_on_a_backend_that_does_nothing(seconds: float) -> dict[str, float]:
 
     dist.Backend.register_backend("nothing", create, devices=["cpu"])
     dist.init_process_group("nothing")
-    tensor, calls = torch.ones(1), 1000
-    times = sorted(
-        timeit.repeat(lambda: dist.all_reduce(tensor), number=calls, repeat=int(5 + 300 * seconds))
-    )
-    return {"call": times[len(times) // 2] / calls}
+    tensor, calls = torch.ones(1), 200
+    times = timeit.repeat(lambda: dist.all_reduce(tensor), number=calls, repeat=int(5 + 3000 * seconds))
+    # The figure is a small difference between two launches, and only the best batches are steady enough.
+    return {"call": min(times) / calls}
 
 
 def supervisor_while_ranks_rest() -> dict[str, float]:
