@@ -163,7 +163,7 @@ class Generator {
     const std::uint64_t tag = any ? 100 + ids_ : dice_.below(program_.device ? 1 : 3);
     const int senders = 1 + dice_.below(places.size() - 1);
     for (int sender = 1; sender <= senders; ++sender) {
-      const auto count = static_cast<std::uint64_t>(1 + dice_.below(8));
+      const auto count = 1 + static_cast<std::uint64_t>(dice_.below(8));
       add_call(members[places[sender]], thread,
                {.group = group,
                 .call = {.op = Op::send, .root = places[0], .count = count, .parts = tag},
