@@ -76,7 +76,7 @@ class _Hooks:
         backend = arguments.get("backend")
         if self._c10d.is_initialized():
             return call()
-        self._close_dead_groups(drain=False)
+        self._close_dead_groups()
         if backend in _UNGUARDED_BACKENDS:
             return call()
         try:
@@ -141,7 +141,7 @@ class _Hooks:
         try:
             return call()
         finally:
-            self._close_dead_groups(drain=False)
+            self._close_dead_groups()
 
     def _attach(self, member: Member, group_id: GroupId, group: Any, timeout_chosen: bool) -> None:
         if group_id == GroupId.NONE:
@@ -155,9 +155,9 @@ class _Hooks:
         if supervised and not timeout_chosen:
             _torch.set_timeout(gloo, _LIFTED)
 
-    def _close_dead_groups(self, *, drain: bool) -> None:
+    def _close_dead_groups(self) -> None:
         live = _torch.live_groups(self._c10d)
-        self._close([group for group in self._groups if group not in live], drain=drain)
+        self._close([group for group in self._groups if group not in live], drain=False)
 
     def _close(self, groups: list[Any], *, drain: bool) -> None:
         if member := self._member:
