@@ -18,7 +18,7 @@ add_compile_options(-ffp-contract=off -fno-semantic-interposition)
 find_package(Threads REQUIRED)
 
 # One library for each folder. Each may use only those before it.
-set(layers os journal collective judge supervisor rank)
+set(layers os journal collective judge supervisor rank source)
 set(below Threads::Threads ${CMAKE_DL_LIBS})
 foreach(layer IN LISTS layers)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/instep/${layer}/*.cpp)

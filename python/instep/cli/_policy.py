@@ -34,7 +34,7 @@ STALL_TIMEOUT = Flag[float | None](
 )
 OBSERVE = switch("observe", "print verdicts, but keep the stock transport and stop nothing")
 ON_VERDICT = Flag[str | None]("on-verdict", "COMMAND", str, None, "run this with the path of verdict.json")
-NO_FREEZE = switch("no-freeze", "import from the live files, as ranks always do")
+NO_FREEZE = switch("no-freeze", "import from the live files, not from those saved at launch")
 NO_WARM = switch("no-warm", "start ranks cold, as instep always does")
 
 OWN_FLAGS: tuple[Flag[Any], ...] = (
@@ -69,6 +69,15 @@ MAX_RESTARTS = Flag(
 )
 
 STOPPING_FLAGS: tuple[Flag[Any], ...] = (SIGNALS, SHUTDOWN_TIMEOUT, MAX_RESTARTS)
+
+
+def source_from(options: Options, run_dir: Path, argv: list[str]) -> dict[str, str]:
+    """Freezes the command's source, unless a flag says not to."""
+    from instep.source import _freeze  # loads the core
+
+    if options[NO_FREEZE] or options[OBSERVE]:
+        return _freeze.UNFROZEN
+    return _freeze.freeze(run_dir, _freeze.search_path_for(argv))
 
 
 def policy_from(options: Options) -> Policy:

@@ -68,4 +68,5 @@ def _prepare(options: Options, held: ExitStack) -> Plan:
         signals=[number.value for number in signals],
         shutdown_timeout=options[_policy.SHUTDOWN_TIMEOUT],
         store_socket=store_socket,
+        source=_policy.source_from(options, run.directory, argvs[0]),
     )

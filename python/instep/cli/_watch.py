@@ -45,4 +45,5 @@ def _prepare(options: Options, held: ExitStack) -> Plan:
         policy=_policy.policy_from(options),
         signals=[number.value for number in options[_policy.SIGNALS]],
         shutdown_timeout=options[_policy.SHUTDOWN_TIMEOUT],
+        source=_policy.source_from(options, run.directory, options.operands),
     )

@@ -57,3 +57,4 @@ class Plan:
     signals: list[int]  # passed on to the commands
     shutdown_timeout: float  # from passing one on until SIGKILL
     store_socket: socket.socket | None = None  # listens on MASTER_PORT, under `run`
+    source: dict[str, str] = field(default_factory=dict)  # the variables that name the frozen source

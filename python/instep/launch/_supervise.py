@@ -28,6 +28,7 @@ def _settings(plan: Plan) -> _core.Settings:
         GUARD_VARIABLE: str(plan.guard.library),
         TORCH_VARIABLE: os.path.realpath(os.path.dirname(torch.origin or "")) if torch else "",
         STORE_VARIABLE: "",
+        **plan.source,
     }
     store = None
     if plan.store_socket is not None:

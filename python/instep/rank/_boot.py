@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
+from instep.source import _importer
+
 SUPERVISOR_VARIABLE = "_INSTEP_SUPERVISOR"
 GUARD_VARIABLE = "_INSTEP_GUARD"
 TORCH_VARIABLE = "_INSTEP_TORCH"  # the folder of the torch that the guard was compiled for
@@ -20,6 +22,7 @@ def start() -> None:
     if _started or SUPERVISOR_VARIABLE not in os.environ:
         return
     _started = True
+    _importer.install()
     # The socket's name holds the supervisor's pid. Its own children are ranks even before they import torch.
     if os.environ[SUPERVISOR_VARIABLE].startswith(f"instep-{os.getppid()}-"):
         from instep.rank import _link

@@ -1,7 +1,6 @@
 """Prints the supervisor's events, and keeps them in the run directory."""
 
 import json
-import linecache
 import os
 import shlex
 import time
@@ -11,6 +10,7 @@ from typing import Any
 
 from instep._core import Event, EventKind, Program, Supervisor
 from instep.launch._plan import Plan
+from instep.source._reader import source_line
 
 VERDICT_FILE = "verdict.json"
 EVIDENCE_FILE = "evidence.json"
@@ -47,7 +47,7 @@ class Reporter:
             case EventKind.verdict:
                 self._report_verdict(event)
             case EventKind.notice | EventKind.warning:
-                self._supervisor.say(event.format(_source_line, b""))
+                self._supervisor.say(event.format(self._source_line, b""))
                 about = event.about
                 self._log(event.kind.name, summary=about["summary"], hint=about["hint"], ranks=about["ranks"])
             case EventKind.message:
@@ -63,14 +63,14 @@ class Reporter:
 
     def _report_verdict(self, event: Event) -> None:
         footer = f"Stacks and logs: instep explain {self._plan.run_id}"
-        self._verdict_text = event.format(_source_line, footer.encode())
+        self._verdict_text = event.format(self._source_line, footer.encode())
         self._supervisor.say(self._verdict_text)
         verdict = {"format": 1} | event.about
         for rank in (details := event.details):
             for thread in rank["threads"] + rank["children"]:
                 for frame in thread["frames"]:
-                    frame["text"] = linecache.getline(frame["file"], frame["line"]).strip()
-        evidence = {"format": 1, "text": os.fsdecode(event.format(_source_line, b"")), "ranks": details}
+                    frame["text"] = source_line(self._plan.source, frame["file"], frame["line"])
+        evidence = {"format": 1, "text": os.fsdecode(event.format(self._source_line, b"")), "ranks": details}
         self._write(Path(EVIDENCE_FILE), json.dumps(evidence) + "\n")
         self._write(Path(VERDICT_FILE), json.dumps(verdict, indent=2) + "\n")
         self._log("verdict", **event.about)
@@ -80,6 +80,14 @@ class Reporter:
             environment = [b"=".join(entry) for entry in os.environb.items() if entry[0] != b"INSTEP_RUN_DIR"]
             environment.append(f"INSTEP_RUN_ID={self._plan.run_id}".encode())
             self._supervisor.alert(Program(argv, environment, -1), _ALERT_LIMIT)
+
+    def _source_line(self, file: str, line: int) -> tuple[bytes, bytes]:
+        """The file's name, shortened if it is below the working directory, and the line."""
+        try:
+            shown = str(Path(file).relative_to(Path.cwd()))
+        except (ValueError, OSError):
+            shown = file
+        return os.fsencode(shown), source_line(self._plan.source, file, line).encode(errors="replace")
 
     def _say(self, text: str) -> None:
         self._supervisor.say(os.fsencode(f"instep: {text}\n"))
@@ -102,12 +110,3 @@ class Reporter:
             if not self._disk_failed:
                 self._say(f"cannot write {path}: {error.strerror}")
             self._disk_failed = True
-
-
-def _source_line(file: str, line: int) -> tuple[bytes, bytes]:
-    """The file's name, shortened if it is below the working directory, and the line."""
-    try:
-        shown = str(Path(file).relative_to(Path.cwd()))
-    except (ValueError, OSError):
-        shown = file
-    return os.fsencode(shown), linecache.getline(file, line).strip().encode(errors="replace")

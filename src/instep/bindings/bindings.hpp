@@ -12,6 +12,7 @@ namespace py = pybind11;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_member(py::module_& module);
+void bind_source(py::module_& module);
 void bind_supervisor(py::module_& module);
 
 // Paths and messages need not be UTF-8. Python passes them in as bytes, and gets them back as os.fsdecode

@@ -110,5 +110,6 @@ void bind_supervisor(py::module_& module) {
 
 PYBIND11_MODULE(_core, module) {
   instep::bindings::bind_member(module);
+  instep::bindings::bind_source(module);
   instep::bindings::bind_supervisor(module);
 }
