@@ -25,7 +25,7 @@ def note_load(path: str) -> bool:
     frozen = ask(Snapshot.note_load, path)
     if frozen is False:
         linecache.cache.pop(path, None)  # it was frozen until the program rewrote it, perhaps
-    elif frozen and ask(Snapshot.claim_notice_of_edit, path):
+    if frozen and ask(Snapshot.claim_notice_of_edit, path) is True:
         say(f"{path!r} has been edited; this run keeps the text that it had at launch")
     return bool(frozen)
 
