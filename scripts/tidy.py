@@ -21,6 +21,7 @@ FLAGS = [
     "-Isrc",
     "-Itests/cpp",
 ]
+USE_TORCH = ("guard", "nccl_like")
 
 
 def package_includes(name: str) -> Path:
@@ -32,7 +33,7 @@ def package_includes(name: str) -> Path:
 
 def system_includes(file: Path) -> list[Path]:
     python = Path(sysconfig.get_path("include"))
-    if "guard" in file.parts:
+    if file.parent.name in USE_TORCH or "guard" in file.parts:
         torch = package_includes("torch")
         return [torch, torch / "torch/csrc/api/include", python]
     if "bindings" in file.parts:
@@ -57,7 +58,7 @@ def is_clean(unit: list[Path]) -> bool:
 def main() -> None:
     files = [Path(name) for name in sys.argv[1:]]
     # torch's headers cost half a minute in each unit, so the guard is one, as in `instep build`.
-    guard = [file for file in files if file.parent.name == "guard"]
+    guard = [file for file in files if file.parent.name in USE_TORCH]
     units = ([guard] if guard else []) + [[file] for file in files if file not in guard]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         clean = list(pool.map(is_clean, units))

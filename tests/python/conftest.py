@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     # A hook, because a fixture would count towards the first test's timeout.
     if session.items and not session.config.option.collectonly:
         harness.build_guard()
+        if any("nccl_like" in getattr(item, "fixturenames", ()) for item in session.items):
+            subprocess.run([sys.executable, "-P", Path(__file__).parent / "nccl_like/build.py"], check=False)
 
 
 @pytest.fixture(scope="session")
@@ -46,3 +51,9 @@ def start_instep(tmp_path: Path, guard: None) -> Iterator[Callable[..., harness.
 def script(tmp_path: Path) -> Callable[..., Path]:
     """`script(text, name="train.py")` writes a dedented file in the test's directory."""
     return functools.partial(harness.write_script, tmp_path)
+
+
+@pytest.fixture
+def nccl_like(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Lets the test's scripts `import nccl_like`."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)

@@ -1,8 +1,4 @@
-"""Backends whose calls return before they finish, as NCCL's do.
-
-The stand-in is torch's fake backend under another name: it returns at once, checks nothing and ignores dead
-peers. A spinning loop plays the `item()` that never returns. The NCCL cases need one GPU.
-"""
+"""Backends whose calls return before they finish: `nccl_like`, and NCCL itself where there is a GPU."""
 
 import functools
 import shutil
@@ -14,24 +10,15 @@ import pytest
 from verdicts import check_healthy, check_verdict
 
 STAND_IN = """
-        import os, sys, time, torch, torch.distributed as dist
-        from torch._C._distributed_c10d import FakeProcessGroup
-        def create(store, rank, size, timeout):
-            return FakeProcessGroup._create_internal(rank, size, FakeProcessGroup.Options())
-        dist.Backend.register_backend("standin", create, devices=["cpu"])
-        dist.init_process_group("standin")
-        rank, device = dist.get_rank(), "cpu"
-        def use(result, finishes):
-            while not finishes:
-                pass
+        import os, sys, time, torch, torch.distributed as dist, nccl_like
+        rank, device = int(os.environ["RANK"]), "cpu"
+        dist.init_process_group("nccl_like")
 """
 NCCL = """
         import os, sys, time, torch, torch.distributed as dist
         rank, device = int(os.environ["RANK"]), torch.device("cuda", 0)
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         dist.init_process_group("nccl", device_id=device)
-        def use(result, finishes):
-            result.sum().item()
 """
 
 
@@ -42,7 +29,7 @@ def has_gpu():
 
 
 @pytest.fixture(params=["stand-in", "nccl"])
-def start(request):
+def start(request, nccl_like):
     if request.param == "nccl" and not has_gpu():
         pytest.skip("needs a GPU")
     return NCCL if request.param == "nccl" else STAND_IN
@@ -65,11 +52,11 @@ def test_rank_that_leaves_is_named_with_the_line_of_the_call_not_of_its_use(inst
     path = script(f"""{start}
         values = torch.ones(4, device=device)
         dist.all_reduce(values)
-        use(values, True)
+        values.sum().item()
         if rank == 1:
             sys.exit(0)  # rank 1 left here
         dist.all_reduce(values)  # rank 0 waits here
-        use(values, False)
+        values.sum().item()
     """)
     check_verdict(run(instep, path), path, "left", [1])
 
@@ -78,10 +65,10 @@ def test_spinning_on_an_unfinished_call_does_not_put_off_the_stall_timeout(inste
     path = script(f"""{start}
         values = torch.ones(4, device=device)
         dist.all_reduce(values)
-        use(values, True)
+        values.sum().item()
         time.sleep(600 * rank)  # rank 1 stalls here
         dist.all_reduce(values)  # rank 0 waits here
-        use(values, False)
+        values.sum().item()
     """)
     check_verdict(run(instep, path, "--stall-timeout", 3), path, "stalled", [1])
 
@@ -95,7 +82,7 @@ def test_rank_that_runs_ahead_of_its_peer_is_no_fault(instep, script, start):
             model(torch.ones(4, device=device)).sum().backward()
             dist.all_reduce(model.weight.grad, group=pair)
             dist.broadcast(model.bias.grad, 0, async_op=True).wait()
-        use(model.weight.grad, True)
+        model.weight.grad.sum().item()
         dist.destroy_process_group()
     """)
     check_healthy(run(instep, path))
