@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import cpp_contenders
+import frozen_source
 import machine
 import python_contenders
 import supervision
@@ -72,7 +73,7 @@ PYTHON_SECTIONS = {
         kind=CpuShare,
     ),
 }
-SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision"]
+SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision", "source"]
 
 
 def in_turns(contenders: Iterable[str], launches: int, what: str) -> Iterator[str]:
@@ -143,6 +144,8 @@ def main() -> int:
         tables[CPP_TITLE] = measure_cpp(arguments.launches * CPP_LAUNCHES, arguments.seconds / CPP_LAUNCHES)
     if "supervision" in arguments.sections:
         tables[supervision.TITLE] = supervision.measure(*effort)
+    if "source" in arguments.sections:
+        tables[frozen_source.TITLE] = frozen_source.measure(arguments.launches)
 
     if arguments.json:
         sections = {title: [row.as_json() for row in rows] for title, rows in tables.items()}

@@ -12,7 +12,7 @@ def find_script(argv: Sequence[str]) -> tuple[str | None, bool]:
         if operand is not None and os.path.exists(operand):
             return operand, True
     # As in `torchrun train.py`, `accelerate launch train.py` and `./train.py`.
-    return next((word for word in argv if word.endswith(".py") and os.path.isfile(word)), None), False
+    return next((word for word in argv if word.lower().endswith(".py") and os.path.isfile(word)), None), False
 
 
 def _pythons_operand(arguments: Sequence[str]) -> str | None:

@@ -162,11 +162,11 @@ bool Archive::write(const std::string& path, const Listing& listing, FileTime un
     if (found.kind == Kind::file) {
       const auto text = read_file(name, Limits{}.bytes);
       // Looked at after the reading, which an edit may have overtaken.
-      const auto is_too_new = [&] {
-        const auto stamp = stamp_of(name);
+      const auto is_too_new = [&](const std::string& file) {
+        const auto stamp = stamp_of(file);
         return !stamp || stamp->changed > unchanged_since;
       };
-      if (!text || (unchanged_since != FileTime::max() && is_too_new())) {
+      if (!text || (unchanged_since != FileTime::max() && is_too_new(name))) {
         continue;
       }
       entry.offset = append_member(draft, std::string_view(name).substr(1), *text, found.stamp.modified);

@@ -70,8 +70,9 @@ Contents read_folder(const std::string& path, Effort patience) {
 // Numbered folders are mostly runs, shards and classes, so they wait until the others have had their turn.
 void sort_by_promise(std::vector<std::string>& names) {
   std::ranges::sort(names);
-  std::ranges::stable_partition(
-      names, [](const std::string& name) { return name.find_first_of("0123456789") == std::string::npos; });
+  std::stable_partition(names.begin(), names.end(), [](const std::string& name) {
+    return name.find_first_of("0123456789") == std::string::npos;
+  });
 }
 
 class Walk {

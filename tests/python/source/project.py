@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tarfile
 import textwrap
 
 import harness
@@ -29,6 +30,13 @@ class Project:
         self.variables = _freeze.freeze(self.run_dir, list(map(str, search_path)), self / main)
         return self.variables
 
+    def saved(self):
+        """What was saved at launch, by path from the project's folder."""
+        with tarfile.open(self.run_dir / "source/launch.tar") as archive:
+            return {
+                os.path.relpath(f"/{it.name}", self.folder): archive.extractfile(it).read() for it in archive
+            }
+
     def run(self, *arguments, status=0, env=None, cwd=None):
         """Runs Python as a worker of a run would be: instep's hooks start, but no supervisor answers."""
         changes = {"_INSTEP_SUPERVISOR": "none", "PYTHONDONTWRITEBYTECODE": None, **self.variables}
@@ -37,7 +45,7 @@ class Project:
             cwd=cwd or self.folder,
             env=harness.environment(self.tmp_path, changes | (env or {})),
             capture_output=True,
-            text=True,
+            errors="replace",
             timeout=60,
         )
         assert result.returncode == status, result.stderr
