@@ -35,7 +35,7 @@ STALL_TIMEOUT = Flag[float | None](
 OBSERVE = switch("observe", "print verdicts, but keep the stock transport and stop nothing")
 ON_VERDICT = Flag[str | None]("on-verdict", "COMMAND", str, None, "run this with the path of verdict.json")
 NO_FREEZE = switch("no-freeze", "import from the live files, not from those saved at launch")
-NO_WARM = switch("no-warm", "start ranks cold, as instep always does")
+NO_WARM = switch("no-warm", "start every attempt cold, not from a parent that has done the imports")
 
 OWN_FLAGS: tuple[Flag[Any], ...] = (
     RUN_DIR,
@@ -64,20 +64,22 @@ SHUTDOWN_TIMEOUT = Flag(
     "from passing a signal on until SIGKILL (default: 30)",
     last_variable="TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
 )
-MAX_RESTARTS = Flag(
-    "max-restarts", "0", values.only_zero("instep does not restart a job, so use 0"), 0, "only 0 is supported"
+MAX_RESTARTS = Flag[int | None](
+    "max-restarts", "N", values.count, None, "start a failed job again, at most this often (default: 0)"
 )
 
 STOPPING_FLAGS: tuple[Flag[Any], ...] = (SIGNALS, SHUTDOWN_TIMEOUT, MAX_RESTARTS)
 
 
-def source_from(options: Options, run_dir: Path, argv: list[str]) -> dict[str, str]:
+def source_from(
+    options: Options, run_dir: Path, argv: list[str], search_path: list[str] | None = None
+) -> dict[str, str]:
     """Freezes the command's source, unless a flag says not to."""
     from instep.source import _freeze  # loads the core
 
     if options[NO_FREEZE] or options[OBSERVE]:
         return _freeze.UNFROZEN
-    return _freeze.freeze(run_dir, _freeze.search_path_for(argv))
+    return _freeze.freeze(run_dir, search_path or _freeze.search_path_for(argv))
 
 
 def policy_from(options: Options) -> Policy:

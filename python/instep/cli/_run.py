@@ -3,10 +3,10 @@
 from contextlib import ExitStack
 
 from instep.cli import _output, _policy, _ranks, _rendezvous
+from instep.cli._launch import launch
 from instep.cli._parser import Options, Syntax, parse
 from instep.launch._environment import World, deal_devices, rank_environment
 from instep.launch._guard import ensure_guard
-from instep.launch._interrupts import interruptible
 from instep.launch._logs import Logs, Stream
 from instep.launch._plan import Command, Plan
 from instep.launch._runs import new_run
@@ -23,16 +23,11 @@ SYNTAX = Syntax(
 
 
 def main(arguments: list[str]) -> int:
-    options = parse(SYNTAX, arguments)
-    with ExitStack() as held:
-        with interruptible():
-            plan = _prepare(options, held)
-        from instep.launch._supervise import supervise  # loads the core, which is now known to exist
-
-        return supervise(plan)
+    return launch(prepare, parse(SYNTAX, arguments))
 
 
-def _prepare(options: Options, held: ExitStack) -> Plan:
+def prepare(options: Options, held: ExitStack, search_path: list[str] | None = None) -> Plan:
+    """`search_path` is where the source is, if the script does not show that."""
     # What can be refused quickly comes before the compiler, and both before a run is recorded.
     program = _ranks.program_from(options)
     size = _ranks.size_from(options)
@@ -48,7 +43,9 @@ def _prepare(options: Options, held: ExitStack) -> Plan:
 
     # The ranks get a number, since a name could lead them to an address that we do not listen on.
     address, port = store_socket.getsockname()[:2]
-    world = World(size, role, rendezvous_id, address, port, signals, devices)
+    world = World(
+        size, role, rendezvous_id, address, port, signals, devices, options[_policy.MAX_RESTARTS] or 0
+    )
     commands = [
         Command(
             argv,
@@ -67,6 +64,9 @@ def _prepare(options: Options, held: ExitStack) -> Plan:
         policy=_policy.policy_from(options),
         signals=[number.value for number in signals],
         shutdown_timeout=options[_policy.SHUTDOWN_TIMEOUT],
+        max_restarts=options[_policy.MAX_RESTARTS],
         store_socket=store_socket,
-        source=_policy.source_from(options, run.directory, argvs[0]),
+        source=_policy.source_from(options, run.directory, argvs[0], search_path),
+        may_fork=program.may_fork() and not options[_policy.NO_WARM],
+        prepare_attempt=logs.make_folders,
     )

@@ -10,6 +10,7 @@ from typing import NoReturn, TypeVar
 Text = TypeVar("Text", bound=str)
 
 _MOST_SECONDS = 1e9  # still fits in 64 bits of nanoseconds
+_LARGEST_COUNT = 2**31 - 1
 
 
 def switch(text: str) -> bool:
@@ -24,6 +25,10 @@ def whole_number(text: str) -> int:
     if not text.strip().isdecimal():
         raise ValueError("is not a whole number of 0 or more")
     return int(text)
+
+
+def count(text: str) -> int:
+    return min(whole_number(text), _LARGEST_COUNT)
 
 
 def seconds(text: str) -> float:

@@ -3,10 +3,10 @@
 from contextlib import ExitStack
 
 from instep.cli import _policy
+from instep.cli._launch import launch
 from instep.cli._parser import Options, Syntax, parse
 from instep.launch._environment import command_environment
 from instep.launch._guard import ensure_guard
-from instep.launch._interrupts import interruptible
 from instep.launch._messages import UsageError
 from instep.launch._plan import Command, Plan
 from instep.launch._program import require_executable
@@ -21,13 +21,7 @@ SYNTAX = Syntax(
 
 
 def main(arguments: list[str]) -> int:
-    options = parse(SYNTAX, arguments)
-    with ExitStack() as held:
-        with interruptible():
-            plan = _prepare(options, held)
-        from instep.launch._supervise import supervise  # loads the core, which is now known to exist
-
-        return supervise(plan)
+    return launch(_prepare, parse(SYNTAX, arguments))
 
 
 def _prepare(options: Options, held: ExitStack) -> Plan:
@@ -45,5 +39,6 @@ def _prepare(options: Options, held: ExitStack) -> Plan:
         policy=_policy.policy_from(options),
         signals=[number.value for number in options[_policy.SIGNALS]],
         shutdown_timeout=options[_policy.SHUTDOWN_TIMEOUT],
+        max_restarts=options[_policy.MAX_RESTARTS],
         source=_policy.source_from(options, run.directory, options.operands),
     )

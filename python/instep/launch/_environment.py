@@ -6,6 +6,8 @@ from pathlib import Path
 from signal import Signals
 
 from instep.launch._messages import UsageError
+from instep.launch._plan import ATTEMPT
+from instep.rank._boot import SEED_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class World:
     port: int
     signals: list[Signals]
     devices: list[dict[str, str]] | None  # by rank, under --virtual-local-rank
+    max_restarts: int
 
 
 def command_environment(run_id: str) -> dict[str, str]:
@@ -42,12 +45,13 @@ def rank_environment(run_id: str, world: World, rank: int, error_file: Path | No
         MASTER_ADDR=world.address,
         MASTER_PORT=str(world.port),
         TORCHELASTIC_ERROR_FILE=str(error_file or ""),
-        TORCHELASTIC_MAX_RESTARTS="0",
-        TORCHELASTIC_RESTART_COUNT="0",
+        TORCHELASTIC_MAX_RESTARTS=str(world.max_restarts),
+        TORCHELASTIC_RESTART_COUNT=ATTEMPT,
         TORCHELASTIC_RUN_ID=world.rendezvous_id,
         TORCHELASTIC_SIGNALS_TO_HANDLE=",".join(number.name for number in world.signals),
         TORCHELASTIC_USE_AGENT_STORE="True",
     )
+    variables[SEED_VARIABLE] = str(int.from_bytes(os.urandom(8)) >> 1)
     if world.devices:
         variables.update(world.devices[rank], LOCAL_RANK="0")
     return variables

@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Template
 
 from instep.launch._messages import LaunchError
-from instep.launch._plan import Output
+from instep.launch._plan import ATTEMPT, Output
 from instep.launch._runs import Run
 
 
@@ -46,22 +46,31 @@ class Logs:
 
     def __init__(self, rules: LogRules, run: Run, rendezvous_id: str, size: int) -> None:
         self._rules = rules
+        self._size = size
         self._folder: Path | None = None
         root = rules.log_dir or run.directory / "logs"
         if root == Path(os.devnull):
             return
-        self._folder = root / f"{rendezvous_id.replace('/', '_')}_{run.id}" / "attempt_0"
+        self._folder = root / f"{rendezvous_id.replace('/', '_')}_{run.id}" / f"attempt_{ATTEMPT}"
         try:
             self._folder.parent.mkdir(mode=0o700, parents=True)
-            for rank in range(size):
-                (self._folder / str(rank)).mkdir(parents=True)
-                for output in (self.output(rank, stream) for stream in Stream):
-                    for file in filter(None, (output.log_file, output.filtered_file)):
-                        file.touch()
+            self.make_folders(0)
         except OSError as error:
             raise LaunchError(
                 f"cannot keep logs in {root}: {error.strerror}; choose another place with --log-dir"
             ) from None
+
+    def make_folders(self, attempt: int) -> None:
+        def of_attempt(path: Path) -> Path:
+            return Path(str(path).replace(ATTEMPT, str(attempt)))
+
+        if self._folder is None:
+            return
+        for rank in range(self._size):
+            of_attempt(self._folder / str(rank)).mkdir(parents=True, exist_ok=True)
+            for output in (self.output(rank, stream) for stream in Stream):
+                for file in filter(None, (output.log_file, output.filtered_file)):
+                    of_attempt(file).touch()
 
     def error_file(self, rank: int) -> Path | None:
         return self._folder / str(rank) / "error.json" if self._folder else None

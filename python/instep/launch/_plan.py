@@ -1,9 +1,13 @@
 """What the command line asks the supervisor to start and watch."""
 
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+# In a variable or the path of a log. The supervisor puts each attempt's number in its place.
+ATTEMPT = "\0"
 
 
 @dataclass(frozen=True)
@@ -56,5 +60,8 @@ class Plan:
     policy: Policy
     signals: list[int]  # passed on to the commands
     shutdown_timeout: float  # from passing one on until SIGKILL
+    max_restarts: int | None  # None where the user has not said
+    may_fork: bool = False  # the ranks can come from a warm parent
+    prepare_attempt: Callable[[int], None] = lambda _: None
     store_socket: socket.socket | None = None  # listens on MASTER_PORT, under `run`
     source: dict[str, str] = field(default_factory=dict)  # the variables that name the frozen source

@@ -35,6 +35,10 @@ class Program:
                 _require_script(words[0])
                 return [_python(), "-u", *words]
 
+    def may_fork(self) -> bool:
+        """PYTHON_EXEC may be a wrapper, such as a profiler, that each rank must pass through."""
+        return self.kind != "executable" and not os.environ.get("PYTHON_EXEC")
+
 
 def require_executable(name: str) -> None:
     if shutil.which(name):

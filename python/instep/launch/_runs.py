@@ -18,7 +18,8 @@ from pathlib import Path
 from instep.launch._folders import runs_folder
 from instep.launch._messages import LaunchError, UsageError, say
 
-_RECORD = "instep-run.json"
+RECORD = "instep-run.json"
+STATE = "state"  # training state that nobody has resumed; a run that has it is never pruned
 _RESULTS = ("verdict.json", "evidence.json", "events.jsonl")
 _VERDICT_LOGS = ("logs/rank-*-after-verdict.log", "logs/rank-*-follow-on.log")
 
@@ -38,7 +39,7 @@ def new_run(chosen: Path | None) -> Iterator[Run]:
             run_id = _unused_id()
             run = Run(run_id, chosen or runs_folder() / run_id, time.time())
             _make_private(run.directory, exist_ok=chosen is not None)
-            record = held.enter_context((run.directory / _RECORD).open("a"))
+            record = held.enter_context((run.directory / RECORD).open("a"))
             _claim(record.fileno(), run.directory)
             _set_earlier_run_aside(run)
             record.truncate(0)
@@ -60,7 +61,7 @@ def find_run(name: str | None) -> Path:
         if runs := _runs(""):
             return max(runs, key=lambda run: run.started).directory
         raise LaunchError(f"there is no run in {runs_folder()} yet; start one with `instep run`")
-    if any(os.path.isfile(Path(name, file)) for file in (_RECORD, *_RESULTS)):
+    if any(os.path.isfile(Path(name, file)) for file in (RECORD, *_RESULTS)):
         return Path(name).absolute()
     runs = _runs(name)
     if len(runs) == 1:
@@ -81,7 +82,7 @@ def _runs(prefix: str) -> list[Run]:
 
 def _read(directory: Path) -> Run | None:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        facts = json.loads((directory / _RECORD).read_text())
+        facts = json.loads((directory / RECORD).read_text())
         if re.fullmatch("[0-9a-f]+", facts["id"]):
             return Run(facts["id"], directory.resolve(), float(facts["started"]))
     return None
@@ -131,7 +132,7 @@ def _set_earlier_run_aside(run: Run) -> None:
             (aside / "logs").mkdir(exist_ok=True)
             log.rename(aside / "logs" / log.name)
         # Copied, because the lock is on this file.
-        (aside / _RECORD).write_bytes((run.directory / _RECORD).read_bytes())
+        (aside / RECORD).write_bytes((run.directory / RECORD).read_bytes())
         _link(earlier.id, aside)
     else:
         say(f"moved {' and '.join(path.name for path in results)} to {aside}")

@@ -2,40 +2,79 @@
 
 import importlib.util
 import os
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 
 from instep import _core
+from instep.launch._keeper import under_keeper
 from instep.launch._plan import Command, Output, Plan
-from instep.rank._boot import GUARD_VARIABLE, STORE_VARIABLE, TORCH_VARIABLE
-from instep.report._reporter import Reporter
+from instep.rank import _boot
+from instep.report._reporter import Outcome, Reporter
+from instep.warm import ENTRY, without_late_variables
 
 _CENTURY = timedelta(days=36500)
 
 
+class Warmth:
+    """A warm parent that has not been started, and the record of the ranks' imports that it will follow."""
+
+    def __init__(self, plan: Plan) -> None:
+        # Ranks open it by name, so that they hold no descriptor which their children would inherit.
+        self.record = f"/proc/{os.getpid()}/fd/{os.memfd_create('instep-imports')}"
+        first = plan.commands[0]
+        environment = without_late_variables(first.environment) | _guard_variables(plan)
+        # The last words are only for `ps`, where a forked rank shows its parent's.
+        argv = [first.argv[0], "-u", ENTRY, self.record, "", *first.argv[2:]]
+        self.parent = _core.WarmParent(_core.Program(_words(argv), _entries(environment), -1))
+
+
 def supervise(plan: Plan) -> int:
     """Returns the exit status."""
-    supervisor = _core.Supervisor(_settings(plan))
+
+    def run_once(keeper: _core.Keeper, scratch: str) -> int:
+        return run(plan, keeper, scratch, Warmth(plan) if plan.may_fork else None).status
+
+    return under_keeper(plan.signals, run_once)
+
+
+def run(
+    plan: Plan,
+    keeper: _core.Keeper,
+    scratch: str,
+    warmth: Warmth | None,
+    on_launch: Callable[[list[int]], None] = lambda _: None,
+) -> Outcome:
+    """Runs one job in the keeper's child. `on_launch` gets the pids of each attempt."""
+    supervisor = _core.Supervisor(_settings(plan, scratch, warmth), keeper)
     try:
-        return Reporter(plan, supervisor).follow()
+        return Reporter(plan, supervisor, on_launch).follow()
     finally:
         supervisor.finish()
 
 
-def _settings(plan: Plan) -> _core.Settings:
+def _guard_variables(plan: Plan) -> dict[str, str]:
     torch = importlib.util.find_spec("torch")
+    return {
+        _boot.GUARD_VARIABLE: str(plan.guard.library),
+        _boot.TORCH_VARIABLE: os.path.realpath(os.path.dirname(torch.origin or "")) if torch else "",
+    }
+
+
+def _settings(plan: Plan, scratch: str, warmth: Warmth | None) -> _core.Settings:
     private = {
-        GUARD_VARIABLE: str(plan.guard.library),
-        TORCH_VARIABLE: os.path.realpath(os.path.dirname(torch.origin or "")) if torch else "",
-        STORE_VARIABLE: "",
+        **_guard_variables(plan),
+        _boot.STORE_VARIABLE: "",
+        _boot.SCRATCH_VARIABLE: scratch,
+        _boot.RECORD_VARIABLE: warmth.record if warmth else "",
         **plan.source,
     }
     store = None
     if plan.store_socket is not None:
         host, port = plan.store_socket.getsockname()[:2]
-        private[STORE_VARIABLE] = str(port)
-        argv = [os.fsencode(plan.guard.store_server), host.encode()]
-        store = _core.Program(argv, _entries(dict(os.environ)), plan.store_socket.fileno())
+        private[_boot.STORE_VARIABLE] = str(port)
+        argv = _words([str(plan.guard.store_server), host])
+        store = _core.Program(argv, _entries(os.environ), plan.store_socket.fileno())
     policy = plan.policy
     return _core.Settings(
         watch=plan.mode == "watch",
@@ -50,14 +89,15 @@ def _settings(plan: Plan) -> _core.Settings:
             stall_notice=_duration(policy.stall_notice),
             stall_timeout=None if policy.stall_timeout is None else _duration(policy.stall_timeout),
         ),
-        signals=plan.signals,
         shutdown_timeout=_duration(plan.shutdown_timeout),
+        max_restarts=plan.max_restarts,
+        warm_parent=warmth.parent if warmth else None,
     )
 
 
 def _command(command: Command, private: dict[str, str], aftermath: Path) -> _core.Command:
     return _core.Command(
-        [os.fsencode(word) for word in command.argv],
+        _words(command.argv),
         _entries(command.environment | private),
         _route(command.stdout, None),
         _route(command.stderr, aftermath),
@@ -75,8 +115,12 @@ def _route(output: Output, aftermath: Path | None) -> _core.OutputRoute:
     )
 
 
-def _entries(environment: dict[str, str]) -> list[bytes]:
-    return [os.fsencode(f"{name}={value}") for name, value in environment.items()]
+def _words(argv: list[str]) -> list[bytes]:
+    return [os.fsencode(word) for word in argv]
+
+
+def _entries(environment: Mapping[str, str]) -> list[bytes]:
+    return _words([f"{name}={value}" for name, value in environment.items()])
 
 
 def _duration(seconds: float) -> timedelta:

@@ -1,20 +1,22 @@
 """Runs as Python starts, in every process under a supervisor. It must be quick, and import little."""
 
 import os
-import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
+from instep.rank import _imports
 from instep.source import _importer
 
 SUPERVISOR_VARIABLE = "_INSTEP_SUPERVISOR"
 GUARD_VARIABLE = "_INSTEP_GUARD"
 TORCH_VARIABLE = "_INSTEP_TORCH"  # the folder of the torch that the guard was compiled for
 STORE_VARIABLE = "_INSTEP_STORE_PORT"
+SCRATCH_VARIABLE = "_INSTEP_SCRATCH"  # a folder that goes when the job does
+# These are for a rank itself, and not for its children.
+SEED_VARIABLE = "_INSTEP_SEED"
+RECORD_VARIABLE = "_INSTEP_RECORD"  # where it tells the warm parent what it imports
 
-_C10D = "torch.distributed.distributed_c10d"
 _started = False
+_hooked = False
 
 
 def start() -> None:
@@ -23,15 +25,27 @@ def start() -> None:
         return
     _started = True
     _importer.install()
+    hook_torch()
+    _imports.after_import("multiprocessing.process", _use_scratch_folder)
+    seed, record = os.environ.pop(SEED_VARIABLE, ""), os.environ.pop(RECORD_VARIABLE, "")
     # The socket's name holds the supervisor's pid. Its own children are ranks even before they import torch.
     if os.environ[SUPERVISOR_VARIABLE].startswith(f"instep-{os.getppid()}-"):
-        from instep.rank import _link
+        from instep.rank import _link, _seeds
+        from instep.warm import _record
 
         _link.connect()
-    if _C10D in sys.modules:
-        _install(sys.modules[_C10D])
-    else:
-        sys.meta_path.insert(0, _Finder())
+        if seed:
+            _seeds.plant(int(seed))
+        if record:
+            _record.start(record)
+
+
+def hook_torch() -> None:
+    global _hooked
+    _imports.install()
+    if not _hooked:
+        _hooked = True
+        _imports.after_import("torch.distributed.distributed_c10d", _install)
 
 
 def _install(c10d: ModuleType) -> None:
@@ -40,19 +54,7 @@ def _install(c10d: ModuleType) -> None:
     _groups.install(c10d)
 
 
-class _Finder:
-    """Hooks c10d as soon as it has run, before any other module can copy its functions."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == _C10D else None
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_install(module: ModuleType) -> None:
-                execute(module)
-                _install(module)
-
-            spec.loader.exec_module = execute_and_install  # type: ignore[method-assign]
-        return spec
+def _use_scratch_folder(process: ModuleType) -> None:
+    """A process that is killed would leave the folder that multiprocessing makes for its sockets."""
+    if os.access(scratch := os.environ.get(SCRATCH_VARIABLE, ""), os.W_OK):
+        process.current_process()._config.setdefault("tempdir", scratch)

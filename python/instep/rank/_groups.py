@@ -201,7 +201,7 @@ def _own_store_if_port_changed(place: str) -> Iterator[None]:
 
 
 @functools.cache
-def _load_guard() -> str:
+def load_guard() -> str:
     """Returns why it cannot, or nothing."""
     folder = os.path.realpath(os.path.dirname(sys.modules["torch"].__file__ or ""))
     if folder != os.environ.get(TORCH_VARIABLE):
@@ -215,7 +215,7 @@ def _load_guard() -> str:
 
 def _guarded_member() -> Member | None:
     member = _link.connect()
-    if problem := "its supervisor cannot be reached" if member is None else _load_guard():
+    if problem := "its supervisor cannot be reached" if member is None else load_guard():
         print(f"instep: process {os.getpid()} runs unguarded: {problem}", file=sys.stderr)
         return None
     return member

@@ -6,11 +6,14 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from types import TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from instep._core import Member
 from instep.rank._boot import SUPERVISOR_VARIABLE, TORCH_VARIABLE
+from instep.rank._imports import after_import
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
 _hooked = False
 _reported_by = 0  # a pid, since a forked child has its own ending
@@ -18,21 +21,46 @@ _reported_by = 0  # a pid, since a forked child has its own ending
 
 def connect() -> Member | None:
     """None if the supervisor cannot be reached, as from another network namespace."""
-    global _hooked
-    libraries = [os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__))]
+    if SUPERVISOR_VARIABLE not in os.environ:
+        return None
+    libraries = [os.path.dirname(os.__file__), _OWN_FOLDER]
     libraries.append(os.environ.get(TORCH_VARIABLE) or libraries[0])
     try:
         member = Member.connect(
-            os.environ.get(SUPERVISOR_VARIABLE, ""), [os.fsencode(folder + os.sep) for folder in libraries]
+            os.environ[SUPERVISOR_VARIABLE], [os.fsencode(folder + os.sep) for folder in libraries]
         )
     except RuntimeError:
         return None
+    hook()
+    return member
+
+
+def hook() -> None:
+    global _hooked
     if not _hooked:
         _hooked = True
         sys.excepthook = functools.partial(_on_exception, sys.excepthook)
         # Registered early, so it runs after the program's own handlers, which may still communicate.
         atexit.register(_on_exit)
-    return member
+        after_import("threading", _watch_ending)
+
+
+def _watch_ending(_threading: ModuleType) -> None:
+    from instep.rank import _ending
+
+    _ending.install()
+
+
+def without_launcher(traceback: TracebackType | None) -> TracebackType | None:
+    """From the first frame that is not instep's, as if Python had run the program itself."""
+    rest = traceback
+    while rest is not None and _is_launcher(rest.tb_frame):
+        rest = rest.tb_next
+    return rest or traceback
+
+
+def _is_launcher(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OWN_FOLDER + os.sep)
 
 
 def report(error: BaseException) -> bool:
@@ -109,8 +137,10 @@ def _on_exception(
 
 def _is_fatal(error: BaseException) -> bool:
     """Prompts, test runners and GUI loops also show exceptions this way, and then go on."""
-    reached_top = error.__traceback__ is None or error.__traceback__.tb_frame.f_back is None
-    return reached_top and error is getattr(sys, "last_value", None) and not hasattr(sys, "ps1")
+    caller = error.__traceback__.tb_frame.f_back if error.__traceback__ else None
+    while caller is not None and _is_launcher(caller):
+        caller = caller.f_back
+    return caller is None and error is getattr(sys, "last_value", None) and not hasattr(sys, "ps1")
 
 
 def _report_unhandled() -> None:

@@ -1,15 +1,19 @@
 """Prints the supervisor's events, and keeps them in the run directory."""
 
+import functools
 import json
 import os
 import shlex
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from instep._core import Event, EventKind, Program, Supervisor
 from instep.launch._plan import Plan
+from instep.launch._pruning import prune_old_runs
+from instep.report._disk import Disk, SourceLines, shorten
 from instep.source._reader import source_line
 
 VERDICT_FILE = "verdict.json"
@@ -19,35 +23,63 @@ EVENTS_FILE = "events.jsonl"
 _ALERT_LIMIT = timedelta(seconds=30)
 
 
+@dataclass(frozen=True)
+class Verdict:
+    fields: dict[str, Any]  # as in verdict.json
+    text: bytes
+    traceback: str  # of the first culprit that raised
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    verdict: Verdict | None  # the one that the job ended in
+
+
 class Reporter:
-    def __init__(self, plan: Plan, supervisor: Supervisor) -> None:
+    def __init__(self, plan: Plan, supervisor: Supervisor, on_launch: Callable[[list[int]], None]) -> None:
         self._plan = plan
         self._supervisor = supervisor
-        self._verdict_text = b""
-        self._disk_failed = False
+        self._on_launch = on_launch
+        self._disk = Disk(plan.run_dir, self._say)
+        self._lines = SourceLines(plan.source)
+        self._verdict: Verdict | None = None
+        self._alerts_due: list[Program] = []
 
-    def follow(self) -> int:
-        """Returns the exit status, once the job has ended."""
+    def follow(self) -> Outcome:
+        """Returns once the job has ended, and its files are written."""
         self._log("started", run=self._plan.run_id, mode=self._plan.mode, processes=len(self._plan.commands))
-        while (event := self._supervisor.next_event()).kind != EventKind.ended:
+        self._disk.submit(prune_old_runs)
+        while True:
+            event = self._supervisor.next_event()
             if event.dropped_before:
                 self._log("dropped", events=event.dropped_before)
+            if event.kind == EventKind.ended:
+                return self._conclude(event)
             try:
                 self._report(event)
             except Exception as error:  # a fault in a report is no reason to stop the job
                 self._say(f"cannot report a {event.kind.name}: {error!r}")
+
+    def _conclude(self, ended: Event) -> Outcome:
+        verdict = self._verdict if ended.text == "verdict" else None
         # Under `watch` the command has printed its own account of the failure since.
-        if self._plan.mode == "watch" and event.text == "verdict":
-            self._supervisor.say(b"\n" + self._verdict_text)
-        self._log("ended", status=event.number)
-        return event.number
+        if self._plan.mode == "watch" and verdict:
+            self._supervisor.say(b"\n" + verdict.text)
+        self._supervisor.settle_output()
+        if dropped := self._supervisor.dropped_bytes():
+            self._log("dropped", output_bytes=dropped)
+        self._log("ended", status=ended.number)
+        self._disk.close()
+        self._alert()  # if the disk is stuck, the user needs it all the more
+        return Outcome(ended.number, verdict)
 
     def _report(self, event: Event) -> None:
         match event.kind:
             case EventKind.verdict:
                 self._report_verdict(event)
             case EventKind.notice | EventKind.warning:
-                self._supervisor.say(event.format(self._source_line, b""))
+                self._supervisor.say(event.format(self._lookup_for(event), b""))
                 about = event.about
                 self._log(event.kind.name, summary=about["summary"], hint=about["hint"], ranks=about["ranks"])
             case EventKind.message:
@@ -57,56 +89,61 @@ class Reporter:
                 self._say("all ranks have made a new group, and go on")
                 self._log("regrouped")
             case EventKind.echo:
-                self._write(Path("logs", f"rank-{event.number}-follow-on.log"), event.text, append=True)
+                self._disk.append(f"logs/rank-{event.number}-follow-on.log", event.text)
             case EventKind.rank_ended:
                 self._log("rank_ended", rank=event.number, how=event.text)
+            case EventKind.restarting:
+                self._say(f"starting again: {event.text}")
+                self._log("restarting", attempt=event.number, reason=event.text)
+                self._disk.submit(functools.partial(self._plan.prepare_attempt, event.number))
+            case EventKind.launched:
+                pids = [rank["pid"] for rank in event.details]
+                self._log("launched", attempt=event.number, how=event.text, pids=pids)
+                self._on_launch(pids)
 
     def _report_verdict(self, event: Event) -> None:
+        lookup, about, details = self._lookup_for(event), event.about, event.details
         footer = f"Stacks and logs: instep explain {self._plan.run_id}"
-        self._verdict_text = event.format(self._source_line, footer.encode())
-        self._supervisor.say(self._verdict_text)
-        verdict = {"format": 1} | event.about
-        for rank in (details := event.details):
-            for thread in rank["threads"] + rank["children"]:
-                for frame in thread["frames"]:
-                    frame["text"] = source_line(self._plan.source, frame["file"], frame["line"])
-        evidence = {"format": 1, "text": os.fsdecode(event.format(self._source_line, b"")), "ranks": details}
-        self._write(Path(EVIDENCE_FILE), json.dumps(evidence) + "\n")
-        self._write(Path(VERDICT_FILE), json.dumps(verdict, indent=2) + "\n")
-        self._log("verdict", **event.about)
+        culprits = (rank["traceback"] for rank in details if rank["rank"] in about["culprits"])
+        fields = {"format": 1} | about
+        self._verdict = Verdict(
+            fields, event.format(lookup, footer.encode()), next(filter(None, culprits), "")
+        )
+        self._supervisor.say(self._verdict.text)
+        text = os.fsdecode(event.format(lookup, b""))
+        self._disk.replace(EVIDENCE_FILE, lambda: self._evidence(text, details))
+        self._disk.replace(VERDICT_FILE, lambda: json.dumps(fields, indent=2) + "\n")
+        self._log("verdict", **about)
         if command := self._plan.policy.on_verdict:
-            path = shlex.quote(str(self._plan.run_dir.absolute() / VERDICT_FILE))
+            path = shlex.quote(str(self._plan.run_dir / VERDICT_FILE))
             argv = [b"/bin/sh", b"-c", os.fsencode(f"{command} {path}")]
             environment = [b"=".join(entry) for entry in os.environb.items() if entry[0] != b"INSTEP_RUN_DIR"]
             environment.append(f"INSTEP_RUN_ID={self._plan.run_id}".encode())
-            self._supervisor.alert(Program(argv, environment, -1), _ALERT_LIMIT)
+            self._alerts_due.append(Program(argv, environment, -1))
+            self._disk.submit(self._alert)
 
-    def _source_line(self, file: str, line: int) -> tuple[bytes, bytes]:
-        """The file's name, shortened if it is below the working directory, and the line."""
-        try:
-            shown = str(Path(file).relative_to(Path.cwd()))
-        except (ValueError, OSError):
-            shown = file
-        return os.fsencode(shown), source_line(self._plan.source, file, line).encode(errors="replace")
+    def _alert(self) -> None:
+        if self._alerts_due:
+            self._supervisor.alert(self._alerts_due.pop(0), _ALERT_LIMIT)
+
+    def _evidence(self, text: str, details: list[dict[str, Any]]) -> str:
+        for rank in details:
+            for thread in rank["threads"] + rank["children"]:
+                for frame in thread["frames"]:
+                    frame["text"] = source_line(self._plan.source, frame["file"], frame["line"])
+        return json.dumps({"format": 1, "text": text, "ranks": details}) + "\n"
+
+    def _lookup_for(self, event: Event) -> Callable[[str, int], tuple[bytes, bytes]]:
+        lines = self._lines.read(
+            {(rank["file"], rank["line"]) for rank in event.about["ranks"] if rank["file"]}
+        )
+        return lambda file, line: (
+            os.fsencode(shorten(file)),
+            lines.get((file, line), "").encode(errors="replace"),
+        )
 
     def _say(self, text: str) -> None:
         self._supervisor.say(os.fsencode(f"instep: {text}\n"))
 
     def _log(self, event: str, /, **fields: Any) -> None:
-        line = json.dumps({"time": time.time(), "event": event} | fields)
-        self._write(Path(EVENTS_FILE), line + "\n", append=True)
-
-    def _write(self, name: Path, text: str, *, append: bool = False) -> None:
-        """A full disk is no reason to stop training. A file that is replaced is never seen in part."""
-        path = self._plan.run_dir / name
-        target = path if append else path.with_name(path.name + ".part")
-        try:
-            path.parent.mkdir(exist_ok=True)
-            with target.open("a" if append else "w", encoding="utf-8", errors="surrogateescape") as file:
-                file.write(text)
-            if not append:
-                target.replace(path)
-        except OSError as error:
-            if not self._disk_failed:
-                self._say(f"cannot write {path}: {error.strerror}")
-            self._disk_failed = True
+        self._disk.append(EVENTS_FILE, json.dumps({"time": time.time(), "event": event} | fields) + "\n")

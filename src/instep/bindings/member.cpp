@@ -60,6 +60,14 @@ void bind_member(py::module_& module) {
       .def("close", &Member::close, WithoutGil())
       .def("report", report, WithoutGil())
       .def("note_exit_call", &Member::note_exit_call)
+      .def("note_return", &Member::note_return, WithoutGil())
+      .def(
+          "may_leave",
+          [](Member& member, std::vector<pid_t> threads, std::vector<pid_t> children,
+             std::vector<std::string> names) {
+            return member.may_leave({std::move(threads), std::move(children), std::move(names)});
+          },
+          WithoutGil())
       .def("exit", &Member::exit, WithoutGil());
 }
 

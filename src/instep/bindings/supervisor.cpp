@@ -3,6 +3,7 @@
 #include "instep/supervisor/supervisor.hpp"
 
 #include "instep/bindings/bindings.hpp"
+#include "instep/supervisor/warm_parent.hpp"
 
 namespace instep::bindings {
 namespace {
@@ -10,7 +11,9 @@ namespace {
 using namespace pybind11::literals;
 using Strings = std::vector<std::string>;
 using supervisor::Event;
+using supervisor::Keeper;
 using supervisor::Supervisor;
+using supervisor::WarmParent;
 
 py::list threads_of(const std::vector<judge::ThreadFacts>& threads) {
   py::list all;
@@ -55,6 +58,42 @@ py::bytes format(const Event& event, const py::function& source, const std::stri
   return judge::format(event.about, lookup, footer);
 }
 
+bool fork_for(pid_t subreaper) {
+  PyOS_BeforeFork();
+  try {
+    if (os::fork_for(subreaper)) {
+      PyOS_AfterFork_Child();
+      return true;
+    }
+  } catch (const std::system_error&) {
+    PyOS_AfterFork_Parent();
+    throw;
+  }
+  PyOS_AfterFork_Parent();
+  return false;
+}
+
+void bind_processes(py::module_& module) {
+  py::class_<Keeper>(module, "Keeper")
+      .def(py::init<std::vector<int>>())
+      .def("keep", &Keeper::keep, WithoutGil())
+      .def("become_supervisor", &Keeper::become_supervisor)
+      .def("descriptors", &Keeper::descriptors)
+      .def("take_signals",
+           [](Keeper& keeper) {
+             std::vector<int> numbers;
+             std::ranges::transform(keeper.take_signals(), std::back_inserter(numbers),
+                                    &supervisor::Signal::number);
+             return numbers;
+           })
+      .def_property_readonly("gone", &Keeper::gone);
+  py::class_<WarmParent, std::shared_ptr<WarmParent>>(module, "WarmParent")
+      .def(py::init<os::Program>())
+      .def("start", &WarmParent::start)
+      .def_property_readonly("ended", &WarmParent::ended);
+  module.def("fork_for", fork_for);
+}
+
 void bind_settings(py::module_& module) {
   using supervisor::Settings;
   py::class_<supervisor::OutputRoute>(module, "OutputRoute")
@@ -70,14 +109,15 @@ void bind_settings(py::module_& module) {
       .def(py::init<os::Duration, std::optional<os::Duration>>(), "stall_notice"_a, "stall_timeout"_a);
   py::class_<Settings>(module, "Settings")
       .def(py::init<bool, std::vector<supervisor::Command>, std::optional<os::Program>, bool, bool,
-                    judge::Policy, std::vector<int>, os::Duration>(),
-           "watch"_a, "commands"_a, "store"_a, "shared_memory"_a, "observe"_a, "policy"_a, "signals"_a,
-           "shutdown_timeout"_a);
+                    judge::Policy, os::Duration, std::optional<int>, std::shared_ptr<WarmParent>>(),
+           "watch"_a, "commands"_a, "store"_a, "shared_memory"_a, "observe"_a, "policy"_a,
+           "shutdown_timeout"_a, "max_restarts"_a, "warm_parent"_a);
 }
 
 }  // namespace
 
 void bind_supervisor(py::module_& module) {
+  bind_processes(module);
   bind_settings(module);
   py::enum_<Event::Kind>(module, "EventKind")
       .value("message", Event::Kind::message)
@@ -87,6 +127,8 @@ void bind_supervisor(py::module_& module) {
       .value("regrouped", Event::Kind::regrouped)
       .value("echo", Event::Kind::echo)
       .value("rank_ended", Event::Kind::rank_ended)
+      .value("restarting", Event::Kind::restarting)
+      .value("launched", Event::Kind::launched)
       .value("ended", Event::Kind::ended);
   py::class_<Event>(module, "Event")
       .def_readonly("kind", &Event::kind)
@@ -97,10 +139,12 @@ void bind_supervisor(py::module_& module) {
       .def_property_readonly("details", details_of)
       .def("format", format);
   py::class_<Supervisor>(module, "Supervisor")
-      .def(py::init<supervisor::Settings>())
+      .def(py::init<supervisor::Settings, Keeper&>(), py::keep_alive<1, 3>())
       .def("next_event", &Supervisor::next_event, WithoutGil())
       .def("say", &Supervisor::say)
       .def("alert", &Supervisor::alert)
+      .def("settle_output", &Supervisor::settle_output, WithoutGil())
+      .def("dropped_bytes", &Supervisor::dropped_bytes)
       .def("finish", &Supervisor::finish, WithoutGil());
   module.def("printable",
              [](const std::string& text) { return decoded(judge::printable(text, text.size())); });

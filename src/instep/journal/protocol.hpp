@@ -80,7 +80,20 @@ struct Raised {
   auto fields() { return std::tie(cause, type, message, traceback, hint, file, line); }
 };
 
-using Request = std::variant<Hello, Join, AskReuse, NewGroup, AskRoute, Raised>;
+// The program's main function has returned.
+struct Returned {
+  static auto fields() { return std::tie(); }
+};
+
+// What the process has been waiting for since. The reply says whether to leave them behind.
+struct Held {
+  std::vector<pid_t> threads;
+  std::vector<pid_t> children;
+  std::vector<std::string> names;  // of the threads, then of the children
+  auto fields() { return std::tie(threads, children, names); }
+};
+
+using Request = std::variant<Hello, Join, AskReuse, NewGroup, AskRoute, Raised, Returned, Held>;
 
 std::string encode(Request request);
 // Nothing if the bytes are not one whole request.

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
@@ -18,6 +19,7 @@ namespace instep::os {
 namespace {
 
 thread_local bool background_thread = false;
+std::optional<rlimit> users_file_limit;
 
 std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   std::vector<char*> pointers;
@@ -29,14 +31,20 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-// Runs between fork and exec in a process with threads, so it makes only system calls.
-void prepare_child(const Program& program, pid_t parent) {
+void die_with(pid_t parent) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) {
     _exit(1);
   }
+}
+
+// Runs between fork and exec in a process with threads, so it makes only system calls.
+void prepare_child(const Program& program, pid_t parent) {
+  die_with(parent);
   if (program.own_session) {
     setsid();
+  } else if (program.group != 0) {
+    setpgid(0, program.group);
   }
   if (program.expendable) {
     const Descriptor score(open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC));
@@ -49,6 +57,9 @@ void prepare_child(const Program& program, pid_t parent) {
       fcntl(stream, F_SETFD, 0);
     }
     ++stream;
+  }
+  if (users_file_limit) {
+    setrlimit(RLIMIT_NOFILE, &*users_file_limit);
   }
   // Python ignores these two, and an ignored signal would outlive exec.
   std::signal(SIGPIPE, SIG_DFL);
@@ -85,6 +96,39 @@ pid_t start(const Program& program) {
   return child;
 }
 
+// The process in between borrows our memory. A second real fork would copy and free torch's page tables
+// again.
+bool fork_for(pid_t subreaper) {
+  const pid_t between = checked(vfork(), "start a process");  // NOLINT(*vfork)
+  if (between != 0) {
+    int status = 0;
+    while (waitpid(between, &status, 0) < 0 && errno == EINTR) {
+    }
+    if (status != 0) {
+      throw std::system_error(WEXITSTATUS(status), std::generic_category(), "fork");
+    }
+    return false;
+  }
+  const pid_t first_parent = getpid();  // NOLINT(*Vfork)
+  if (const pid_t child = fork(); child != 0) {
+    _exit(child < 0 ? errno : 0);
+  }
+  while (getppid() == first_parent) {
+    sched_yield();
+  }
+  die_with(subreaper);
+  setsid();
+  return true;
+}
+
+void raise_file_limit() {
+  if (rlimit files{}; !users_file_limit && getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    users_file_limit = files;
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+}
+
 Descriptor open_process(pid_t pid) { return Descriptor(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
 
 void send_signal(pid_t pid, const Descriptor& handle, int signal) {
@@ -94,6 +138,8 @@ void send_signal(pid_t pid, const Descriptor& handle, int signal) {
     kill(pid, signal);
   }
 }
+
+void signal_main_thread(pid_t pid, int signal) { syscall(SYS_tgkill, pid, pid, signal); }
 
 std::optional<int> status_of_ended(pid_t pid, const Descriptor& handle) {
   if (const auto stat = read_stat(pid); stat && stat->state == 'Z') {

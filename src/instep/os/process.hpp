@@ -18,17 +18,27 @@ struct Program {
   int out = -1;
   int err = -1;
   bool own_session = false;
+  pid_t group = 0;          // the process group to join; 0 is the parent's
   bool expendable = false;  // the kernel's first choice when memory runs out
 };
 
 // The child is killed if the calling thread ends. Throws std::system_error if it cannot be run.
 pid_t start(const Program& program);
 
+// Like fork, but the child goes to the nearest subreaper, in a session of its own, and is killed when that
+// ends. The caller must have one thread, and is not told the child's pid. Returns whether this is the child.
+bool fork_for(pid_t subreaper);
+
+// For this process alone: what `start` runs keeps the limit that the user set.
+void raise_file_limit();
+
 // Becomes readable when the process ends. It is empty if the process has gone, or the kernel is too old.
 Descriptor open_process(pid_t pid);
 
 // Goes through the handle where there is one, so that it cannot reach a stranger who got the same pid.
 void send_signal(pid_t pid, const Descriptor& handle, int signal);
+
+void signal_main_thread(pid_t pid, int signal);
 
 // The wait status of a process that has ended and is not our child, where the kernel still shows it.
 std::optional<int> status_of_ended(pid_t pid, const Descriptor& handle);

@@ -29,6 +29,8 @@ std::string read_file(const std::string& path) {
 
 std::string folder_of(pid_t pid) { return "/proc/" + std::to_string(pid); }
 
+std::string folder_of(pid_t pid, pid_t thread) { return folder_of(pid) + "/task/" + std::to_string(thread); }
+
 std::vector<std::string> words_of(const std::string& text) {
   std::istringstream stream(text);
   return {std::istream_iterator<std::string>(stream), {}};
@@ -125,12 +127,36 @@ bool descends_from(pid_t pid, pid_t ancestor) {
   return pid == ancestor;
 }
 
-bool blocked_for_good(pid_t pid, pid_t thread) {
-  // The call's number, then its arguments: address, operation, value, timeout.
-  const auto call = words_of(read_file(folder_of(pid) + "/task/" + std::to_string(thread) + "/syscall"));
-  return call.size() > 4 && number(call[0]) == SYS_futex && (number(call[2]) & FUTEX_PRIVATE_FLAG) != 0 &&
-         number(call[4]) == 0;
+std::vector<pid_t> threads_of(pid_t pid) { return numbered_entries(folder_of(pid) + "/task"); }
+
+std::string command_line_of(pid_t pid) { return read_file(folder_of(pid) + "/cmdline"); }
+
+Wait wait_of(pid_t pid, pid_t thread) {
+  // The call's number, then its arguments. A futex has an address, an operation, a value and a timeout.
+  const auto call = words_of(read_file(folder_of(pid, thread) + "/syscall"));
+  if (call.size() <= 4) {
+    return Wait::other;
+  }
+  switch (number(call[0])) {
+    case SYS_futex:
+      if (number(call[4]) != 0) {
+        return Wait::other;
+      }
+      return (number(call[2]) & FUTEX_PRIVATE_FLAG) != 0 ? Wait::private_lock : Wait::shared_lock;
+    case SYS_read:
+      return Wait::read;
+    case SYS_wait4:
+      return Wait::child;
+    default:
+      return Wait::other;
+  }
 }
+
+std::uint64_t wakings_of(pid_t pid, pid_t thread) {
+  return number_after(read_file(folder_of(pid, thread) + "/status"), "voluntary_ctxt_switches:").value_or(0);
+}
+
+bool blocked_for_good(pid_t pid, pid_t thread) { return wait_of(pid, thread) == Wait::private_lock; }
 
 std::optional<std::uint64_t> out_of_memory_kills() {
   std::istringstream lines(read_file("/proc/self/cgroup"));

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace instep::os {
@@ -40,6 +41,16 @@ Usage usage_of(std::span<const pid_t> pids);
 // Parents come before their children. The trees of `except` are left out.
 std::vector<pid_t> descendants_of(pid_t pid, std::span<const pid_t> except = {});
 bool descends_from(pid_t pid, pid_t ancestor);
+
+std::vector<pid_t> threads_of(pid_t pid);
+// Its arguments, each ended by a zero.
+std::string command_line_of(pid_t pid);
+
+// What a thread waits for with no timeout.
+enum class Wait { other, private_lock, shared_lock, read, child };
+Wait wait_of(pid_t pid, pid_t thread);
+// Grows each time that the thread has run.
+std::uint64_t wakings_of(pid_t pid, pid_t thread);
 
 // Whether the thread waits, with no timeout, on a futex that only its own process can wake.
 bool blocked_for_good(pid_t pid, pid_t thread);

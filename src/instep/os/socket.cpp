@@ -1,5 +1,6 @@
 #include "instep/os/socket.hpp"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -77,6 +78,16 @@ Descriptor connect_to(const std::string& name) {
     throw std::system_error(EACCES, std::generic_category(), "the supervisor belongs to another user");
   }
   return link;
+}
+
+std::pair<Descriptor, Descriptor> socket_pair() {
+  std::array<int, 2> ends{};
+  checked(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()), "open a pair of sockets");
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+void make_nonblocking(const Descriptor& socket) {
+  checked(fcntl(socket.get(), F_SETFL, O_NONBLOCK), "fcntl");
 }
 
 bool send_packet(const Descriptor& socket, const std::string& bytes, std::span<const int> descriptors) {

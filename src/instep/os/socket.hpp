@@ -31,6 +31,9 @@ std::optional<Connection> accept_own_user(const Descriptor& listener);
 // Blocks, as do calls on its result. Throws unless the listener belongs to this user.
 Descriptor connect_to(const std::string& name);
 
+std::pair<Descriptor, Descriptor> socket_pair();
+void make_nonblocking(const Descriptor& socket);
+
 // False if the peer has gone, or has stopped reading.
 bool send_packet(const Descriptor& socket, const std::string& bytes, std::span<const int> descriptors = {});
 // Nothing if a socket that does not block has no packet.

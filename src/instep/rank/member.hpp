@@ -47,6 +47,8 @@ class Member {
   bool report(journal::Raised raised, const std::vector<journal::Frame>& stack);
   // Remembers this line as the one from which the program may be about to exit.
   void note_exit_call() { exit_site_ = sites_.here().site; }
+  void note_return() { ask(journal::Returned{}); }
+  bool may_leave(journal::Held holders) { return ask(std::move(holders)).value != 0; }
   // Closes every group.
   void exit(bool failed);
   // A daemon thread whose call fails because the program ends never returns from this. Python would abort

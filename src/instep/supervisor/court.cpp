@@ -6,6 +6,8 @@ namespace {
 // After a verdict, for `finally` blocks and for making a new group.
 constexpr std::chrono::seconds kTimeToRecover{2};
 constexpr std::chrono::seconds kTimeToPassOn{10};
+// As for a Gloo group.
+constexpr std::chrono::minutes kUsualTimeout{30};
 
 // Samples are frequent while a wait is young, since a cycle is proved with them.
 bool sample_is_due(const World& world, const judge::Opinion& opinion, os::Time now) {
@@ -19,8 +21,9 @@ bool sample_is_due(const World& world, const judge::Opinion& opinion, os::Time n
 
 }  // namespace
 
-Court::Outcome Court::sit(os::Time now) {
+Court::Outcome Court::sit(os::Time now, bool hurry) {
   Outcome outcome;
+  head_start_ = hurry ? judge::kGrace : os::Duration{};
   std::erase_if(registry_.worlds, [&](const std::shared_ptr<World>& world) {
     newest_world_ = std::max(newest_world_, world->id);
     ranks_have_world_ |= world->of_launched_ranks;
@@ -35,6 +38,17 @@ Court::Outcome Court::sit(os::Time now) {
   if (!settings_.watch && !dismissed_ && !outcome.pending && !ranks_convicted()) {
     hear_launch(now, outcome);
   }
+  for (const auto& [pid, process] : registry_.alive) {
+    if (process->lingering && !dismissed_ && !ranks_convicted()) {
+      hear_lingering(process, now, outcome);
+    }
+  }
+  // A sweep may lose any number of worlds, and only the last one decides its status.
+  std::erase_if(standing_, [&](const auto& verdict) {
+    return !verdict.second.on_launched_ranks && verdict.first != newest_world_ &&
+           std::ranges::none_of(registry_.worlds,
+                                [&](const auto& world) { return world->id == verdict.first; });
+  });
   outcome.stop_job |= now >= stop_launch_at_;
   return outcome;
 }
@@ -46,7 +60,7 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
   const auto notice_is_due = [&](const judge::Opinion& opinion) {
     return opinion.notice && (opinion.notice->since != world.noticed_wait || now >= world.next_notice);
   };
-  judge::Opinion opinion = world.examine(settings_.policy, now);
+  judge::Opinion opinion = world.examine(settings_.policy, now + head_start_);
   if (opinion.verdict || notice_is_due(opinion) || sample_is_due(world, opinion, now)) {
     sample(world.processes(), now);
     world.sampled_at = now;
@@ -56,7 +70,7 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
         process->drain(now);
       }
     }
-    opinion = world.examine(settings_.policy, now);
+    opinion = world.examine(settings_.policy, now + head_start_);
   }
   outcome.pending = opinion.pending;
   if (opinion.verdict) {
@@ -76,8 +90,8 @@ void Court::convict(World& world, judge::Verdict verdict, os::Time now, Outcome&
   const bool ending =
       verdict.kind == Kind::left || verdict.kind == Kind::killed || verdict.kind == Kind::exception;
   if (!ending || now >= excused_until_) {
-    publish(std::move(verdict), world.processes());
-    standing_.emplace(world.id, world.of_launched_ranks);
+    standing_.emplace(world.id, Standing{verdict.kind, world.of_launched_ranks});
+    publish(std::move(verdict), world.of_launched_ranks, world.processes());
     outcome.verdict |= world.of_launched_ranks;
     side_verdict_at_ = world.of_launched_ranks ? side_verdict_at_ : now;
     world.stop_at = settings_.observe ? os::kNever : now + kTimeToRecover;
@@ -114,23 +128,56 @@ void Court::hear_launch(os::Time now, Outcome& outcome) {
     return;
   }
   const judge::Ledger no_calls(static_cast<int>(facts.size()), GroupId::none, std::nullopt);
-  judge::Opinion opinion = judge::examine(no_calls, facts, settings_.policy, now);
+  judge::Opinion opinion = judge::examine(no_calls, facts, settings_.policy, now + head_start_);
   if (opinion.verdict) {
     sample(registry_.launched, now);
-    opinion = judge::examine(no_calls, facts, settings_.policy, now);
+    opinion = judge::examine(no_calls, facts, settings_.policy, now + head_start_);
   }
   outcome.pending = opinion.pending;
   if (opinion.verdict) {
+    standing_.emplace(GroupId::none, Standing{opinion.verdict->kind, true});
     // A wrapper, such as a shell script, fails because the group that it started has just had its verdict.
-    if (ranks_have_world_ || standing_.empty() || now - side_verdict_at_ > kTimeToPassOn) {
-      publish(std::move(*opinion.verdict), registry_.launched);
+    if (ranks_have_world_ || !side_verdict_at_ || now - *side_verdict_at_ > kTimeToPassOn) {
+      publish(std::move(*opinion.verdict), true, registry_.launched);
     }
     outcome.verdict = true;
-    standing_.emplace(GroupId::none, true);
     // A rank that has raised gets the time to finish its `finally` blocks and exit handlers.
     const bool unwinding = std::ranges::any_of(
         facts, [](const judge::RankFacts* rank) { return rank->raised && !rank->ending; });
     stop_launch_at_ = settings_.observe ? os::kNever : now + (unwinding ? kTimeToRecover : os::Duration{});
+  }
+}
+
+void Court::hear_lingering(const std::shared_ptr<Process>& process, os::Time now, Outcome& outcome) {
+  if (!process->lingering || !process->lingering->look_is_due(now)) {
+    return;
+  }
+  Lingering& lingering = *process->lingering;
+  const judge::RankFacts& facts = process->facts;
+  process->sample(now, registry_.alive);
+  // A thread that is in a collective is the judge's affair.
+  const auto world = process->world.lock();
+  if (!settings_.observe && !(world && !world->settled && world->awaits_peers(process->rank))) {
+    Lingering::ask_for_holders(facts);
+  }
+  const os::Duration own = process->timeout.value_or(os::Duration{});
+  const os::Duration timeout =
+      settings_.policy.stall_timeout.value_or(own > os::Duration{} ? own : kUsualTimeout);
+  const Lingering::Advice advice = lingering.advise(facts, settings_.policy.stall_notice, timeout, now);
+  if (advice == Lingering::Advice::notice) {
+    events_.push({.kind = Event::Kind::notice, .about = lingering.describe_stall(process->rank, facts, now)});
+  } else if (advice == Lingering::Advice::stop) {
+    std::vector<std::shared_ptr<Process>> by_rank(process->rank + 1);
+    by_rank.back() = process;
+    publish(lingering.describe_stall(process->rank, facts, now), facts.launched, by_rank);
+    standing_.emplace(facts.launched ? GroupId::none : newest_world_,
+                      Standing{judge::Kind::stalled, facts.launched});
+    process->lingering.reset();
+    outcome.verdict |= facts.launched;
+    if (!settings_.observe) {
+      outcome.stop_job |= facts.launched;
+      outcome.stop.push_back(facts.pid);
+    }
   }
 }
 
@@ -142,7 +189,11 @@ void Court::sample(std::span<const std::shared_ptr<Process>> processes, os::Time
   }
 }
 
-void Court::publish(judge::Verdict verdict, std::span<const std::shared_ptr<Process>> processes) {
+void Court::publish(judge::Verdict verdict, bool on_launched_ranks,
+                    std::span<const std::shared_ptr<Process>> processes) {
+  if (on_launched_ranks) {
+    foreword_(verdict.kind);
+  }
   Event event{.kind = Event::Kind::verdict, .about = std::move(verdict)};
   for (Rank rank = 0; rank < std::ssize(processes); ++rank) {
     if (processes[rank]) {
@@ -162,12 +213,15 @@ void Court::dismiss() {
 }
 
 bool Court::ranks_convicted() const {
-  return std::ranges::any_of(standing_, [](const auto& verdict) { return verdict.second; });
+  return std::ranges::any_of(standing_, [](const auto& verdict) { return verdict.second.on_launched_ranks; });
 }
 
 // A helper's world, such as an evaluation's, is the affair of the rank that started it.
-bool Court::convicted() const {
-  return ranks_convicted() || (!ranks_have_world_ && standing_.contains(newest_world_));
+std::optional<judge::Kind> Court::standing_verdict() const {
+  const auto found = std::ranges::find_if(standing_, [&](const auto& verdict) {
+    return verdict.second.on_launched_ranks || (!ranks_have_world_ && verdict.first == newest_world_);
+  });
+  return found == standing_.end() ? std::nullopt : std::optional(found->second.kind);
 }
 
 }  // namespace instep::supervisor

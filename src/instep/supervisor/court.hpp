@@ -15,35 +15,46 @@ class Court {
     std::vector<pid_t> stop;  // the ranks of a world whose time is up
   };
 
-  Court(const Settings& settings, Registry& registry, EventQueue& events)
-      : settings_(settings), registry_(registry), events_(events) {}
+  // `foreword` is called just before a verdict on the launched ranks is published.
+  Court(const Settings& settings, Registry& registry, EventQueue& events,
+        std::function<void(judge::Kind)> foreword)
+      : settings_(settings), registry_(registry), events_(events), foreword_(std::move(foreword)) {}
 
-  Outcome sit(os::Time now);
+  // In a hurry, it does not wait for evidence to grow old.
+  Outcome sit(os::Time now, bool hurry);
   // What happens to today's worlds from now on is no fault of theirs.
   void dismiss();
   // The command has had a signal, and may end its ranks in any way for a while.
   void excuse_endings(os::Time until) { excused_until_ = until; }
-  // The last world, or the launch itself, ended in a verdict that still stands.
-  [[nodiscard]] bool convicted() const;
+  // The verdict, if it still stands, in which the last world or the launch itself ended.
+  [[nodiscard]] std::optional<judge::Kind> standing_verdict() const;
 
  private:
+  struct Standing {
+    judge::Kind kind;
+    bool on_launched_ranks;
+  };
+
   void hear(World& world, os::Time now, Outcome& outcome);
   void convict(World& world, judge::Verdict verdict, os::Time now, Outcome& outcome);
   void hear_launch(os::Time now, Outcome& outcome);
+  void hear_lingering(const std::shared_ptr<Process>& process, os::Time now, Outcome& outcome);
   [[nodiscard]] bool ranks_convicted() const;
   void enforce(World& world, os::Time now, Outcome& outcome);
   void sample(std::span<const std::shared_ptr<Process>> processes, os::Time now);
-  void publish(judge::Verdict verdict, std::span<const std::shared_ptr<Process>> processes);
+  void publish(judge::Verdict verdict, bool on_launched_ranks,
+               std::span<const std::shared_ptr<Process>> processes);
 
   const Settings& settings_;
   Registry& registry_;
   EventQueue& events_;
+  std::function<void(judge::Kind)> foreword_;
+  os::Duration head_start_{};
   GroupId newest_world_ = GroupId::none;
-  // The worlds whose verdicts stand, and whether each is the launched ranks' own. None is the launch.
-  std::map<GroupId, bool> standing_;
+  std::map<GroupId, Standing> standing_;  // by world; none is the launch
   os::Time stop_launch_at_ = os::kNever;
   os::Time excused_until_{};
-  os::Time side_verdict_at_{};
+  std::optional<os::Time> side_verdict_at_;
   bool ranks_have_world_ = false;
   bool dismissed_ = false;
 };

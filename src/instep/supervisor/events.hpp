@@ -28,6 +28,8 @@ struct Event {
     regrouped,   // the ranks of the last verdict have made a new group, and go on
     echo,        // `text` is the traceback of rank `number`, which only follows from another's fault
     rank_ended,  // `text` says how rank `number` did
+    restarting,  // attempt `number` will follow, and `text` says why
+    launched,    // attempt `number` has the processes in `details`; `text` is "warm" or "cold"
     ended,       // `number` is the exit status; `text` is "verdict" if the last group ended in one
   };
 

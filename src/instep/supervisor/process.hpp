@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "instep/journal/journal.hpp"
-#include "instep/judge/facts.hpp"
+#include "instep/supervisor/lingering.hpp"
 
 namespace instep::supervisor {
 
@@ -30,6 +30,8 @@ struct Process {
 
   std::weak_ptr<World> world;  // the last that it joined
   judge::Rank rank = 0;
+  std::optional<os::Duration> timeout;  // of that world, once it has joined one
+  std::optional<Lingering> lingering;
 
  private:
   void measure(os::Usage usage, os::Time now);

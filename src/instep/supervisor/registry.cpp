@@ -28,11 +28,10 @@ Registry::Registry(const Settings& settings, EventQueue& events)
 void Registry::add_launched(pid_t pid, std::optional<Rank> rank) {
   const auto process = std::make_shared<Process>(pid);
   process->launched_as = rank;
+  process->rank = rank.value_or(0);
   process->facts.launched = rank.has_value();
   launched.push_back(alive[pid] = process);
 }
-
-void Registry::wake() const { eventfd_write(doorbell_.get(), 1); }
 
 void Registry::watch(std::vector<pollfd>& descriptors) const {
   descriptors.push_back({listener_.get(), POLLIN, 0});
@@ -135,6 +134,7 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
   process->facts = {.pid = process->facts.pid,
                     .launched = process->facts.launched,
                     .interpreter = std::move(hello.interpreter)};
+  process->lingering.reset();
   os::Descriptor memory = journal::Reader::create();
   process->journal.emplace(memory);
   return {0, {memory.get(), doorbell_.get()}, std::move(memory)};
@@ -151,13 +151,14 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
   const std::pair place{join.meeting_place, join.size};
   auto found = std::ranges::find_if(worlds, [&](const auto& world) { return world->admits(join); });
   if (found == worlds.end()) {
-    const GroupId id = std::exchange(next_group_, GroupId{static_cast<std::uint32_t>(next_group_) + 1});
+    const GroupId id = take_id(next_group_);
     found = worlds.insert(worlds.end(), std::make_shared<World>(id, join, used_places_.contains(place)));
   }
   World& world = **found;
   world.seat(join.rank, process);
   process->world = *found;
   process->rank = join.rank;
+  process->timeout = default_timeout(join.timeout_ms).value_or(os::Duration{});
   world.of_launched_ranks |= process->facts.launched;
   if (process->launched_as == join.rank && join.size == std::ssize(launched)) {
     for (Rank rank = 0; rank < join.size; ++rank) {
@@ -202,7 +203,8 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
 Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::Raised& raised,
                                  os::Time now) {
   const bool judged = process->facts.launched || !process->world.expired();
-  const bool echo = raised.cause == journal::Raised::Cause::echo && judged && !settings_.observe;
+  const bool echo = judged && ((raised.cause == journal::Raised::Cause::echo && !settings_.observe) ||
+                               (interrupted && raised.type == "KeyboardInterrupt"));
   if (echo) {
     events_.push({.kind = Event::Kind::echo, .text = raised.traceback, .number = process->rank});
   }
@@ -211,6 +213,24 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
     process->facts.raised_at = now;
   }
   return {echo ? 1U : 0U};
+}
+
+Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::Returned& /*returned*/,
+                                 os::Time now) {
+  const bool is_rank = process->facts.launched || process->timeout;
+  if (is_rank && !process->lingering) {
+    process->lingering.emplace(now);
+  }
+  return {};
+}
+
+Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::Held& held, os::Time now) {
+  auto about = process->lingering ? process->lingering->consider(process->rank, process->facts, held, now)
+                                  : std::nullopt;
+  if (about) {
+    events_.push({.kind = Event::Kind::warning, .about = *about});
+  }
+  return {about ? 1U : 0U};
 }
 
 }  // namespace instep::supervisor

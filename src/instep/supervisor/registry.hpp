@@ -24,11 +24,11 @@ class Registry {
   void serve(std::span<const pollfd> descriptors, os::Time now);
   // For a child of the supervisor, which has been waited for.
   void child_ended(pid_t pid, int wait_status, os::Time now);
-  void wake() const;
 
   std::map<pid_t, std::shared_ptr<Process>> alive;
   std::vector<std::shared_ptr<Process>> launched;
   std::vector<std::shared_ptr<World>> worlds;  // the oldest first
+  bool interrupted = false;                    // the ranks have been sent SIGINT
 
  private:
   struct Reply {
@@ -46,6 +46,8 @@ class Registry {
   Reply answer(const std::shared_ptr<Process>& process, journal::NewGroup& request, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::AskRoute& ask, os::Time now) const;
   Reply answer(const std::shared_ptr<Process>& process, journal::Raised& raised, os::Time now);
+  static Reply answer(const std::shared_ptr<Process>& process, journal::Returned& returned, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::Held& held, os::Time now);
 
   const Settings& settings_;
   EventQueue& events_;

@@ -1,6 +1,7 @@
 // What a supervisor is asked to start, and how to treat it.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -10,6 +11,9 @@
 
 namespace instep::supervisor {
 
+class WarmParent;
+
+// In a command's variables and in the paths of its logs, a zero byte stands for the attempt's number.
 struct Command {
   std::vector<std::string> argv;
   std::vector<std::string> environment;
@@ -27,8 +31,9 @@ struct Settings {
   bool observe = false;
   judge::Policy policy;
 
-  std::vector<int> signals;  // passed on
   os::Duration shutdown_timeout{};
+  std::optional<int> max_restarts;
+  std::shared_ptr<WarmParent> warm_parent;  // null where ranks always start cold
 };
 
 }  // namespace instep::supervisor

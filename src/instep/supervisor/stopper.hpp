@@ -9,10 +9,16 @@
 
 namespace instep::supervisor {
 
+// A helper of Python or torch that removes the others' shared memory when they are gone, and then ends.
+bool is_janitor(pid_t pid);
+
+// Kills, and waits for, all but the trees of `except`. Gives up on what is stuck in the kernel.
+void kill_descendants(std::span<const pid_t> except);
+
 class Stopper {
  public:
   // Signals those that it has not signalled yet. One that is still writing at `kill_at`, as when it saves a
-  // checkpoint, is spared until it stops writing, or until `latest`.
+  // checkpoint, is spared until it stops writing, or until `latest`. Janitors get no signal, and more time.
   void stop(std::span<const pid_t> pids, int signal, os::Time kill_at, os::Time latest);
   void kill_now();
   void advance(os::Time now);
@@ -23,6 +29,7 @@ class Stopper {
     os::Time kill_at;
     os::Time latest;
     std::uint64_t written;
+    bool janitor;
   };
 
   std::map<pid_t, Target> targets_;

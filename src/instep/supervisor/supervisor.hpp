@@ -1,19 +1,18 @@
-// The event loop that starts, watches and stops one job's processes. One thread owns all of its state.
+// The event loop that runs one job, attempt after attempt. One thread owns all of its state.
 #pragma once
 
-#include <csignal>
-#include <mutex>
+#include <atomic>
 #include <thread>
 
-#include "instep/supervisor/court.hpp"
-#include "instep/supervisor/stopper.hpp"
+#include "instep/supervisor/alerts.hpp"
+#include "instep/supervisor/attempt.hpp"
 
 namespace instep::supervisor {
 
 class Supervisor {
  public:
-  // Takes over the signals and the children of this process, so it must be made while there is one thread.
-  explicit Supervisor(Settings settings);
+  // This process must be the keeper's child. The supervisor waits for all of its children.
+  Supervisor(Settings settings, Keeper& keeper);
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
   ~Supervisor();
@@ -25,57 +24,45 @@ class Supervisor {
   void alert(os::Program program, os::Duration limit);
   // Stops whatever still runs, waits for the alerts, and flushes all output.
   void finish();
+  // Once the job has ended: waits for its output to be written or dropped.
+  void settle_output() { relay_.finish(); }
+  [[nodiscard]] std::uint64_t dropped_bytes() const { return relay_.dropped_bytes(); }
 
  private:
-  struct Alert {
-    os::Program program;
-    os::Duration limit{};
-    os::Time deadline;
-  };
-
-  struct Leftovers {
-    os::Time since;
-    os::Time active_at;
-    os::Usage usage;
-  };
-
   void run();
-  void launch();
+  void guarded(void (Supervisor::*step)());
   void turn();
-  void read_signals();
-  void on_signal(int signal, bool from_terminal);
+  void wait();
+  void on_signal(const Signal& signal);
   void reap();
-  void supervise();
-  bool let_finish(std::vector<pid_t> left);
-  void stop_job(int signal, os::Duration grace);
-  void tend_alerts();
-  [[nodiscard]] std::vector<pid_t> job_processes() const;
-  [[nodiscard]] int exit_status() const;
+  void prepare_attempt();
+  void launch_when_ready();
+  void conclude_attempt();
+  void end(int status, bool in_verdict = false);
+  [[nodiscard]] RestartDecision forecast(std::optional<judge::Kind> verdict) const;
+  [[nodiscard]] std::vector<pid_t> other_children() const;
 
   Settings settings_;
-  os::Descriptor signals_;
-  std::vector<pid_t> strangers_;  // children from before, such as a shell's process substitutions
+  Keeper& keeper_;
+  WarmParent* warm_;
   EventQueue events_;
   Relay relay_;
-  Registry registry_;
-  Court court_;
-  Stopper stopper_;
+  Alerts alerts_{relay_};
+  std::vector<pid_t> strangers_;  // children from before this job
+  os::Descriptor doorbell_;
 
   // Counts only time that the loop saw pass, so that Ctrl-Z or a frozen cgroup expires nothing.
   os::Time now_ = os::Clock::now();
   os::Time last_turn_ = now_;
-  pid_t store_ = 0;
-  int stop_signal_ = 0;
-  bool stopping_ = false;
-  int faults_ = 0;  // of the loop itself
-  std::optional<Leftovers> leftovers_;
-  std::optional<os::Time> give_up_at_;
+  std::optional<Attempt> attempt_;  // none while the warm parent gets ready
+  os::Time start_cold_at_;
+  int restarts_ = 0;
+  std::optional<Signal> stop_signal_;
+  os::Time signalled_until_{};  // under `watch`, where the command may survive a signal
+  int faults_ = 0;              // of the loop itself
   bool ended_ = false;
-  std::map<pid_t, Alert> alerts_;
 
-  std::mutex inbox_mutex_;
-  std::vector<Alert> requested_alerts_;
-  bool finish_requested_ = false;
+  std::atomic<bool> finish_requested_ = false;
   std::thread thread_;
 };
 

@@ -69,7 +69,7 @@ GroupId World::new_group(Rank rank, const journal::NewGroup& request, GroupId& n
   if (known != groups_.end()) {
     return known->first;
   }
-  const GroupId made = std::exchange(next_id, GroupId{static_cast<std::uint32_t>(next_id) + 1});
+  const GroupId made = take_id(next_id);
   groups_[made].members = members;
   groups_[made].key = key;
   ledger_.add_group(made, request.name, members, default_timeout(request.timeout_ms));

@@ -15,6 +15,10 @@ using journal::Rank;
 
 std::optional<os::Duration> default_timeout(std::int64_t timeout_ms);
 
+inline GroupId take_id(GroupId& next) {
+  return std::exchange(next, GroupId{static_cast<std::uint32_t>(next) + 1});
+}
+
 class World {
  public:
   World(GroupId default_group, const journal::Join& join, bool reused_place);
@@ -35,6 +39,7 @@ class World {
 
   void apply(Rank rank, journal::Serial serial, const journal::Record& record, os::Time now);
   [[nodiscard]] bool must_hold(Rank rank) const;
+  [[nodiscard]] bool awaits_peers(Rank rank) const { return ledger_.rank(rank).open_calls > 0; }
   void depart(Rank rank);
 
   [[nodiscard]] judge::Opinion examine(const judge::Policy& policy, os::Time now) const;

@@ -12,6 +12,7 @@ namespace {
 
 // Each restart brings new paths, so the old ones must be closed at some point.
 constexpr std::size_t kMostOpenFiles = 128;
+constexpr int kOlderFilesKept = 3;
 
 std::error_code last_error() { return {errno, std::generic_category()}; }
 
@@ -30,6 +31,14 @@ Written write_once(int descriptor, std::string_view text) {
     } else if (errno != EINTR) {
       return {.error = last_error()};
     }
+  }
+}
+
+void rotate(const std::string& path) {
+  for (int age = kOlderFilesKept; age > 0; --age) {
+    const std::string newer = age == 1 ? path : path + "." + std::to_string(age - 1);
+    std::error_code ignored;
+    std::filesystem::rename(newer, path + "." + std::to_string(age), ignored);
   }
 }
 
@@ -67,7 +76,14 @@ Written LogFiles::append_some(const std::string& path, std::string_view text) {
     }
     file = open_.emplace(path, std::move(opened)).first;
   }
-  return write_once(file->second.get(), text);
+  const Written written = write_once(file->second.get(), text);
+  // At the end of a line, unless lines do not end.
+  const bool line_ended = written.bytes > 0 && text[written.bytes - 1] == '\n';
+  if (::lseek(file->second.get(), 0, SEEK_CUR) >= (line_ended ? 1 : 2) * rotate_at_) {
+    open_.erase(file);
+    rotate(path);
+  }
+  return written;
 }
 
 }  // namespace instep::supervisor::output

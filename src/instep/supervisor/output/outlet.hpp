@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <string>
 #include <string_view>
@@ -24,10 +25,14 @@ std::size_t unread_bytes(int pipe);
 
 class LogFiles {
  public:
-  // Appends the start of `text`, making the file and its folders on need.
+  explicit LogFiles(std::int64_t rotate_at = std::int64_t{256} << 20U) : rotate_at_(rotate_at) {}
+
+  // Appends the start of `text`, making the file and its folders on need. A file that has reached
+  // `rotate_at` bytes becomes PATH.1, and the three newest such files are kept.
   Written append_some(const std::string& path, std::string_view text);
 
  private:
+  std::int64_t rotate_at_;
   std::map<std::string, os::Descriptor> open_;
 };
 

@@ -1,0 +1,1 @@
+"""`instep.spawn`. Nothing else in this package is public."""

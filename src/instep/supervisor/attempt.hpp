@@ -1,0 +1,66 @@
+// One start of the job: its processes, its store and its verdict, until nothing of it is left.
+#pragma once
+
+#include "instep/supervisor/court.hpp"
+#include "instep/supervisor/keeper.hpp"
+#include "instep/supervisor/restart.hpp"
+#include "instep/supervisor/stopper.hpp"
+
+namespace instep::supervisor {
+
+class Attempt {
+ public:
+  // What would follow a failure with this verdict, or with none.
+  using Forecast = std::function<RestartDecision(std::optional<judge::Kind>)>;
+
+  Attempt(const Settings& settings, EventQueue& events, Relay& relay, Forecast forecast);
+
+  // Forks from `warm` unless that is null. A watched command joins the process group `group`.
+  void launch(int number, WarmParent* warm, pid_t group);
+
+  [[nodiscard]] std::vector<RankDetail> launched() const;
+
+  Registry& registry() { return registry_; }
+  void child_ended(pid_t pid, int wait_status, os::Time now);
+  // Returns whether the attempt is over. `others` are children of the supervisor that are not the job's.
+  bool advance(os::Time now, std::span<const pid_t> others);
+  // Each moment then delays the next attempt.
+  [[nodiscard]] bool restart_is_due() const;
+
+  void stop(int signal, os::Duration grace, os::Time now);
+  void stop_soon(os::Time now);
+  void kill_now() { stopper_.kill_now(); }
+  // Under `watch` the command decides what a signal means.
+  void pass_on(const Signal& signal, os::Time now);
+
+  [[nodiscard]] int status() const;
+  [[nodiscard]] std::optional<judge::Kind> verdict() const { return court_.standing_verdict(); }
+
+ private:
+  struct Leftovers {
+    os::Time since;
+    os::Time active_at;
+    os::Usage usage;
+  };
+
+  // Returns whether a verdict is on its way.
+  bool hold_court(os::Time now);
+  [[nodiscard]] bool only_teardown_remains() const;
+  bool clear_up(os::Time now, const std::vector<pid_t>& left, bool given_up);
+  bool let_finish(const std::vector<pid_t>& left, os::Time now);
+
+  const Settings& settings_;
+  EventQueue& events_;
+  Relay& relay_;
+  Forecast forecast_;
+  Registry registry_;
+  Court court_;
+  Stopper stopper_;
+
+  pid_t store_ = 0;
+  bool stopping_ = false;
+  std::optional<Leftovers> leftovers_;
+  std::optional<os::Time> give_up_at_;
+};
+
+}  // namespace instep::supervisor

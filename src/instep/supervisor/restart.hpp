@@ -1,0 +1,29 @@
+// Decides whether a failed attempt is followed by another. It does no I/O, and reads no clock.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "instep/judge/verdict.hpp"
+
+namespace instep::supervisor {
+
+struct RestartRules {
+  std::optional<int> limit;  // --max-restarts, where the user gave it
+  bool observe = false;      // verdicts then decide nothing
+};
+
+struct Failure {
+  std::optional<judge::Kind> verdict;
+  int restarts = 0;        // so far
+  bool signalled = false;  // the user has asked the job to stop
+};
+
+struct RestartDecision {
+  bool restart = false;
+  std::string reason;  // for the user; empty where nobody expects a restart
+};
+
+RestartDecision decide_restart(const RestartRules& rules, const Failure& failure);
+
+}  // namespace instep::supervisor
