@@ -248,6 +248,7 @@ def test_verdict_reaches_the_alert_the_events_and_explain(instep, script, tmp_pa
     events = [json.loads(line) for line in (result.run_dir / "events.jsonl").read_text().splitlines()]
     assert [event["event"] for event in events if event["event"] != "rank_ended"] == [
         "started",
+        "launched",
         "verdict",
         "ended",
     ]
