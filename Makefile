@@ -11,12 +11,17 @@ REQUIRE := PYTHON="$(PYTHON)" scripts/require.sh
 CXX_FILES = $(sort $(shell find $(wildcard src tests bench examples) -name '*.[ch]pp' -o -name '*.[ch]'))
 
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
-# The package, the C++ tests and the packaging test compile the same core.
+# The package, the C++ tests and the packaging test compile the same core. ccache sees that only if all call
+# the compiler by one name.
+ifeq ($(origin CXX),default)
+export CXX := c++
+endif
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
-.PHONY: help demo test test-cpp test-python test-slow test-arm conformance bench lint format develop tools
+.PHONY: help demo test test-cpp test-python test-slow test-arm conformance bench lint format
+.PHONY: develop tools build-cpp-tests
 # The recipes use all cores themselves, and tests that time things must run alone.
 .NOTPARALLEL:
 
@@ -28,15 +33,22 @@ demo: develop ## train a real model on two ranks, then show a verdict
 
 test: test-cpp test-python ## the C++ tests and the Python tests
 
-test-cpp: tools ## the C++ tests: optimized, under ASan and UBSan, and under TSan
-	@$(REQUIRE) gtest
-	@set -e; export $(IN_VENV); for preset in $(PRESETS); do \
-	  echo "Building the C++ tests: $$preset"; \
-	  cmake --preset $$preset --log-level=WARNING; cmake --build --preset $$preset; \
-	done
+test-cpp: build-cpp-tests ## the C++ tests: optimized, under ASan and UBSan, and under TSan
 	@# At once, since they mostly wait out real time limits.
 	@export $(IN_VENV); printf '%s\n' $(PRESETS) | xargs -P 0 -I PRESET \
 	  sh -c 'log=$$(ctest --preset PRESET -j 2 2>&1); status=$$?; echo "$$log"; exit $$status'
+
+build-cpp-tests:
+	@$(REQUIRE) compiler python gtest
+	@"$(PYTHON)" scripts/environment.py cmake
+	@set -e; export $(IN_VENV); for preset in $(PRESETS); do \
+	  echo "Building the C++ tests: $$preset"; \
+	  cmake --preset $$preset --log-level=WARNING; \
+	  if cmake --build --preset $$preset; then continue; fi; \
+	  grep -q '^INSTEP_UNITY.*=ON' build/$$preset/CMakeCache.txt; \
+	  echo "Trying again, one file at a time"; \
+	  cmake --preset $$preset --log-level=WARNING -DINSTEP_UNITY=OFF; cmake --build --preset $$preset; \
+	done
 
 test-python: develop ## the Python tests, such as ARGS="-k mismatch"
 	$(IN_VENV) python -m pytest $(ARGS)

@@ -1,9 +1,11 @@
 """Sets up this checkout's .venv: `tools` installs the dependencies, and `instep` the package as well.
+`cmake` installs the dependencies only where the system lacks CMake or Ninja.
 
 torch is about 3 GB, so .venv borrows it: from the Python that runs this script if that has one, and
 otherwise from an environment in the user's cache, which all checkouts share.
 """
 
+import compileall
 import contextlib
 import fcntl
 import hashlib
@@ -19,6 +21,7 @@ import sysconfig
 import venv
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from py_compile import PycInvalidationMode
 
 if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit(f"instep needs Python 3.11 or later, not {platform.python_version()}. Use make PYTHON=...")
@@ -167,11 +170,15 @@ def install_instep() -> None:
         pip_install(VENV, "--no-build-isolation", "--no-deps", build_dir, "--editable", str(ROOT))
 
     unless_done(VENV / "instep-done", (contents, modules), build)
+    # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile these anew.
+    compileall.compile_dir(ROOT / "python", quiet=2, invalidation_mode=PycInvalidationMode.CHECKED_HASH)
 
 
 def main() -> None:
-    if sys.argv[1:] not in (["tools"], ["instep"]):
-        sys.exit("usage: environment.py tools|instep")
+    if sys.argv[1:] not in (["cmake"], ["tools"], ["instep"]):
+        sys.exit("usage: environment.py cmake|tools|instep")
+    if sys.argv[1] == "cmake" and not missing_build_tools():
+        return
     if Path(sys.prefix).resolve() == VENV.resolve() and MADE_BY.exists():
         # .venv is activated, and cannot borrow from itself or be made again by itself.
         path = os.environ.get("PATH", os.defpath).split(os.pathsep)

@@ -26,7 +26,7 @@ find_missing() {
         check python3-dev has_python_headers
         ;;
       gtest) check libgtest-dev compiles '#include <gtest/gtest.h>' ;;
-      git | clang-format | clang-tidy) check "$need" has_command "$need" ;;
+      ccache | git | clang-format | clang-tidy) check "$need" has_command "$need" ;;
       mpi)
         check openmpi-bin has_command mpirun.openmpi
         check libopenmpi-dev mpicxx.openmpi -E -include mpi.h -x c++ /dev/null

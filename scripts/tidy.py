@@ -9,8 +9,12 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import units
 
 FLAGS = [
     "-std=c++20",
@@ -21,7 +25,6 @@ FLAGS = [
     "-Isrc",
     "-Itests/cpp",
 ]
-USE_TORCH = ("guard", "nccl_like")
 
 
 def package_includes(name: str) -> Path:
@@ -31,9 +34,13 @@ def package_includes(name: str) -> Path:
     return Path(spec.origin).parent / "include"
 
 
+def uses_torch(file: Path) -> bool:
+    return "guard" in file.parts or "nccl_like" in file.parts
+
+
 def system_includes(file: Path) -> list[Path]:
     python = Path(sysconfig.get_path("include"))
-    if file.parent.name in USE_TORCH or "guard" in file.parts:
+    if uses_torch(file):
         torch = package_includes("torch")
         return [torch, torch / "torch/csrc/api/include", python]
     if "bindings" in file.parts:
@@ -44,26 +51,54 @@ def system_includes(file: Path) -> list[Path]:
     return []
 
 
-def is_clean(unit: list[Path]) -> bool:
-    """Checks the files as one translation unit."""
-    *included, file = unit
-    flags = FLAGS + [f"-isystem{folder}" for folder in system_includes(file)]
-    flags += [f"--include={other}" for other in included]
-    result = subprocess.run(["clang-tidy", "--quiet", file, "--", *flags], capture_output=True, text=True)
-    if result.returncode != 0:
-        print(result.stdout + result.stderr, end="", flush=True)
-    return result.returncode == 0
+def faults_in(file: Path, flags: list[str]) -> str:
+    command = ["clang-tidy", "--quiet", "--config-file=.clang-tidy", file, "--", *FLAGS, *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
+    return "" if result.returncode == 0 else f"{result.stdout}{result.stderr}{file} is not clean\n"
+
+
+def faults_in_joined(unit: list[Path], flags: list[str]) -> str:
+    """Joins the texts, since some checks look only at the main file."""
+    folders = [f"-iquote{folder}" for folder in {file.parent for file in unit}]
+    with tempfile.TemporaryDirectory() as scratch:
+        joined = Path(scratch, "joined.cpp")
+        joined.write_text("".join(file.read_text() for file in unit))
+        return faults_in(joined, flags + folders)
+
+
+def check(unit: list[Path]) -> bool:
+    *others, last = unit
+    flags = [f"-isystem{folder}" for folder in system_includes(last)]
+    if not others or uses_torch(last):
+        faults = faults_in(last, flags + [f"--include={other}" for other in others])
+    elif together := faults_in_joined(unit, flags):
+        # Only a file's own faults count, and this gives their lines.
+        faults = "".join(faults_in(file, flags) for file in unit)
+        if not faults:
+            print(f"note: files beside {last} clash, which slows this check: {together.splitlines()[0]}")
+    else:
+        faults = ""
+    print(faults, end="", flush=True)
+    return not faults
+
+
+def group(files: list[Path]) -> list[list[Path]]:
+    """Headers take most of the time, so a layer is checked as one. The largest units come first."""
+    layers = defaultdict(list)
+    for file in files:
+        layers["torch" if uses_torch(file) else file.parts[:3]].append(file)
+    # torch's headers cost half a minute in each unit, so all that use them are one, as in `instep build`.
+    guard = layers.pop("torch", [])
+    found = [unit for layer in layers.values() for unit in units.group(layer)]
+    found.sort(key=lambda unit: sum(file.stat().st_size for file in unit), reverse=True)
+    return [guard, *found] if guard else found
 
 
 def main() -> None:
-    files = [Path(name) for name in sys.argv[1:]]
-    # torch's headers cost half a minute in each unit, so the guard is one, as in `instep build`.
-    guard = [file for file in files if file.parent.name in USE_TORCH]
-    units = ([guard] if guard else []) + [[file] for file in files if file not in guard]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        clean = list(pool.map(is_clean, units))
+        clean = list(pool.map(check, group([Path(os.path.relpath(name)) for name in sys.argv[1:]])))
     if not all(clean):
-        sys.exit(f"clang-tidy found faults in {clean.count(False)} of {len(units)} translation units")
+        sys.exit(f"clang-tidy found faults in {clean.count(False)} of {len(clean)} translation units")
 
 
 if __name__ == "__main__":
