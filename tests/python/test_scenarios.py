@@ -50,10 +50,13 @@ def test_stuck_loader_worker_is_named_at_the_stall_timeout(instep, transport):
     assert f"stuck at {script}:24" in result.verdict["hint"]
 
 
-def test_rank_that_never_joins_is_absent(instep, tmp_path):
+@both_transports
+def test_rank_that_never_joins_is_absent(instep, tmp_path, transport):
     script = SCENARIOS / "waits_for_file_before_init.py"
-    result = instep("run", "--stall-timeout", 3, "--nproc-per-node", 2, script, env={"TMPDIR": tmp_path})
+    flags = ("--transport", transport, "--stall-timeout", 1, "--nproc-per-node", 2)
+    result = instep("run", *flags, script, env={"TMPDIR": tmp_path})
     check_verdict(result, script, "absent", [1])
+    assert result.verdict["hint"] == ""
 
 
 @both_transports

@@ -102,6 +102,19 @@ def test_installing_instep_changes_nothing_outside_its_commands(tmp_path):
     subprocess.run([sys.executable, "-c", program], env=environment(tmp_path), check=True, timeout=60)
 
 
+def test_ranks_are_found_where_python_does_not_read_the_pth_file(instep, script):
+    # The file does nothing without the variable, so only torch's entry point can start instep.
+    path = script(f"""
+        import os, sys
+        assert "instep.rank._boot" not in sys.modules
+        os.environ["_INSTEP_SUPERVISOR"] = os.environ["HIDDEN"]
+        {FORKING}
+        start({free_port()}, mismatched)
+    """)
+    hide = 'export HIDDEN="$_INSTEP_SUPERVISOR"; unset _INSTEP_SUPERVISOR; "$@"'
+    check_verdict(instep("watch", "sh", "-c", hide, "sh", sys.executable, path), path, "mismatch", [])
+
+
 def test_signal_that_the_command_survives_does_not_silence_the_judge(instep, script):
     path = script(f"""{FORKING}
         import signal

@@ -65,6 +65,7 @@ def _settings(plan: Plan, scratch: str, warmth: Warmth | None) -> _core.Settings
     private = {
         **_guard_variables(plan),
         _boot.STORE_VARIABLE: "",
+        _boot.OBSERVE_VARIABLE: "1" if plan.policy.observe else "",
         _boot.SCRATCH_VARIABLE: scratch,
         _boot.RECORD_VARIABLE: warmth.record if warmth else "",
         **plan.source,

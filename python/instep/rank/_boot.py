@@ -10,6 +10,7 @@ SUPERVISOR_VARIABLE = "_INSTEP_SUPERVISOR"
 GUARD_VARIABLE = "_INSTEP_GUARD"
 TORCH_VARIABLE = "_INSTEP_TORCH"  # the folder of the torch that the guard was compiled for
 STORE_VARIABLE = "_INSTEP_STORE_PORT"
+OBSERVE_VARIABLE = "_INSTEP_OBSERVE"
 SCRATCH_VARIABLE = "_INSTEP_SCRATCH"  # a folder that goes when the job does
 # These are for a rank itself, and not for its children.
 SEED_VARIABLE = "_INSTEP_SEED"

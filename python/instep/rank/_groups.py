@@ -1,7 +1,6 @@
 """Hooks the functions that make and destroy groups. They are not operators, so the guard cannot see them."""
 
 import contextlib
-import ctypes
 import functools
 import gc
 import inspect
@@ -14,13 +13,12 @@ from types import ModuleType
 from typing import Any
 
 from instep._core import GroupId, Member, Reuse
-from instep.rank import _link, _torch
-from instep.rank._boot import GUARD_VARIABLE, STORE_VARIABLE, TORCH_VARIABLE
+from instep.rank import _guard, _link, _torch
+from instep.rank._boot import STORE_VARIABLE
+from instep.rank._timers import LIFTED, Timers
 
 # Their peers are not processes.
 _UNGUARDED_BACKENDS = ("fake", "threaded")
-# Gloo's own timer must not act before the stall timeout.
-_LIFTED = timedelta(days=3650)
 
 Call = Callable[[], Any]
 Arguments = dict[str, Any]
@@ -80,24 +78,27 @@ class _Hooks:
         if backend in _UNGUARDED_BACKENDS:
             return call()
         try:
-            default = _torch.default_timeout(self._c10d, backend)
+            backend = _torch.default_backend(self._c10d, backend, arguments.get("device_id"))
+            timers = Timers(self._c10d, backend, arguments.get("timeout"))
             place = _torch.meeting_place(arguments)
         except Exception:
             place = None  # torch will say what is wrong
-        timeout = arguments.get("timeout") or default if place else None
+        timeout = timers.timeout if place else None
         if place is None or not isinstance(timeout, timedelta) or (member := _guarded_member()) is None:
             return call()
         if self._has_had_world:
             gc.collect()  # so that the old store does not close once a peer has connected to it
-        world = member.begin_world(os.fsencode(place[0]), place[1], place[2], timeout, timeout != default)
+        world = member.begin_world(os.fsencode(place[0]), place[1], place[2], timeout, timers.chosen)
         if world == GroupId.NONE:
             return call()
         self._has_had_world = True
-        with _making(member, world), _own_store_if_port_changed(place[0]):
+        with _making(member, world), _own_store_if_port_changed(place[0]), timers.lifted(arguments):
             self._store_prefix = _fresh_namespace(member, world, timeout)
             result = call()
+        if arguments.get("store") is None:
+            timers.restore_own_store()
         self._member = member
-        self._attach(member, world, self._c10d.GroupMember.WORLD, timeout != default)
+        self._attach(member, world, self._c10d.GroupMember.WORLD, timers)
         return result
 
     def new_group(self, call: Call, arguments: Arguments) -> Any:
@@ -113,47 +114,67 @@ class _Hooks:
             or not isinstance(timeout, timedelta)
         ):
             return call()
-        chosen = timeout != _torch.default_timeout(self._c10d, backend)
-        group_id = member.begin_group(arguments["group_name"], members, timeout, chosen)
-        with _making(member, group_id):
+        timers = Timers(self._c10d, backend, timeout)
+        group_id = member.begin_group(arguments["group_name"], members, timeout, timers.chosen)
+        if group_id == GroupId.NONE:
+            return call()
+        with _making(member, group_id), timers.lifted(arguments):
             result = call()
-        self._attach(member, group_id, result[0], chosen)
+        self._attach(member, group_id, result[0], timers)
         return result
 
     def split(self, call: Call, arguments: Arguments) -> Any:
-        group = call()
-        if self._member is not None and type(group) is self._c10d.ProcessGroup:
-            default = _torch.default_timeout(self._c10d, self._c10d.get_backend(group))
-            timeout = arguments.get("timeout") or default
+        member, timeout = self._member, arguments.get("timeout")
+        parent = arguments.get("parent_pg") or self._c10d.GroupMember.WORLD
+        if member is None or parent not in self._groups or not isinstance(timeout, timedelta | None):
+            return call()
+        timers = Timers(self._c10d, arguments.get("backend") or self._c10d.get_backend(parent), timeout)
+        if timers.watches_nccl:
+            # NCCL's split waits for all of the parent's ranks, as if they made a group.
+            name, members = _torch.name_and_members(self._c10d, parent)
+            meeting = member.begin_group(name, members, timers.timeout, timers.chosen)
+            with _making(member, meeting), timers.lifted(arguments):
+                group = call()
+            member.attach(meeting, 0, False, LIFTED)
+            member.close(meeting, False, False)
+        else:
+            group = call()
+        if type(group) is self._c10d.ProcessGroup:
             name, members = _torch.name_and_members(self._c10d, group)
-            group_id = self._member.begin_group(name, members, timeout, timeout != default)
-            self._attach(self._member, group_id, group, timeout != default)
+            self._attach(
+                member, member.begin_group(name, members, timers.timeout, timers.chosen), group, timers
+            )
         return group
 
     def destroy(self, call: Call, arguments: Arguments) -> Any:
         # Before the call, which waits for the peers under NCCL.
-        group = arguments.get("group")
-        everything = group is None or group is self._c10d.GroupMember.WORLD
-        self._close([known for known in self._groups if everything or known is group], drain=True)
+        self._close(self._named(arguments.get("group")), drain=True)
         return call()
 
-    def abort(self, call: Call, _arguments: Arguments) -> Any:
+    def abort(self, call: Call, arguments: Arguments) -> Any:
+        # The errors that the program's own abort gives its calls are no fault.
+        for group in self._named(arguments.get("group")):
+            _guard.release_device(group, drain=False)
         try:
             return call()
         finally:
             self._close_dead_groups()
 
-    def _attach(self, member: Member, group_id: GroupId, group: Any, timeout_chosen: bool) -> None:
+    def _named(self, group: Any) -> list[Any]:
+        """The default group stands for all."""
+        everything = group is None or group is self._c10d.GroupMember.WORLD
+        return [known for known in self._groups if everything or known is group]
+
+    def _attach(self, member: Member, group_id: GroupId, group: Any, timers: Timers) -> None:
         if group_id == GroupId.NONE:
             return
         if type(group) is not self._c10d.ProcessGroup or group in self._groups:
-            member.attach(group_id, 0, False, _LIFTED)  # its calls do not pass the guard under this id
+            member.attach(group_id, 0, False, LIFTED)  # its calls do not pass the guard under this id
             return
         gloo = _torch.gloo_backend(self._c10d, group)
-        supervised = member.attach(group_id, _torch.handle_of(group), gloo is not None, _LIFTED)
+        supervised = member.attach(group_id, _torch.handle_of(group), gloo is not None, LIFTED)
         self._groups[group] = group_id
-        if supervised and not timeout_chosen:
-            _torch.set_timeout(gloo, _LIFTED)
+        timers.hand_over(group, gloo, gloo_is_supervised=supervised)
 
     def _close_dead_groups(self) -> None:
         live = _torch.live_groups(self._c10d)
@@ -162,7 +183,9 @@ class _Hooks:
     def _close(self, groups: list[Any], *, drain: bool) -> None:
         if member := self._member:
             for group in reversed(groups):  # the default group goes last
-                member.close(self._groups.pop(group), drain, _link.unwinding())
+                unwinding = _link.unwinding()
+                _guard.release_device(group, drain=drain and not unwinding)
+                member.close(self._groups.pop(group), drain, unwinding)
         if not self._groups:
             self._member = None
 
@@ -200,22 +223,9 @@ def _own_store_if_port_changed(place: str) -> Iterator[None]:
             os.environ[name] = "True"
 
 
-@functools.cache
-def load_guard() -> str:
-    """Returns why it cannot, or nothing."""
-    folder = os.path.realpath(os.path.dirname(sys.modules["torch"].__file__ or ""))
-    if folder != os.environ.get(TORCH_VARIABLE):
-        return f"its torch ({folder}) is not instep's; start instep from the same environment"
-    try:
-        ctypes.CDLL(os.environ[GUARD_VARIABLE], os.RTLD_NOW | os.RTLD_NODELETE)
-    except (OSError, KeyError) as error:
-        return f"the guard does not load ({error})"
-    return ""
-
-
 def _guarded_member() -> Member | None:
     member = _link.connect()
-    if problem := "its supervisor cannot be reached" if member is None else load_guard():
+    if problem := "its supervisor cannot be reached" if member is None else _guard.load():
         print(f"instep: process {os.getpid()} runs unguarded: {problem}", file=sys.stderr)
         return None
     return member

@@ -29,6 +29,45 @@ def default_timeout(c10d: ModuleType, backend: Any) -> timedelta:
     return timeout
 
 
+def default_backend(c10d: ModuleType, backend: Any, device: Any) -> Any:
+    """What init_process_group takes when it is given only a device."""
+    if backend is not None or device is None:
+        return backend
+    return c10d.Backend.default_device_backend_map.get(getattr(device, "type", "cuda"))
+
+
+def backend_names(c10d: ModuleType, backend: Any) -> set[str]:
+    """Such as {"gloo", "nccl"} for "cpu:gloo,cuda:nccl"."""
+    config = c10d.BackendConfig(c10d.Backend(backend or "undefined"))
+    return {str(name) for name in config.get_device_backend_map().values()}
+
+
+def wraps_backends(c10d: ModuleType) -> bool:
+    return bool(c10d.get_debug_level() == c10d.DebugLevel.DETAIL)
+
+
+def default_store(c10d: ModuleType) -> Any:
+    return c10d._get_default_store()
+
+
+def replace_timeout_of_options(options: Any, old: timedelta, new: timedelta) -> None:
+    """torch overwrites it in any case, and warns if that changes it."""
+    if getattr(options, "_timeout", None) == old:
+        options._timeout = new
+
+
+def on_coalesced_work(c10d: ModuleType, notify: Callable[[Any], None]) -> None:
+    """Calls `notify` with the Work of each asynchronous coalesced block, such as batch_isend_irecv's."""
+    stock = c10d._CoalescingManager.append
+
+    def append(manager: Any, work: Any = None) -> None:
+        if isinstance(work, c10d.Work):
+            notify(work)
+        stock(manager, work)
+
+    c10d._CoalescingManager.append = append
+
+
 def gloo_backend(c10d: ModuleType, group: Any) -> Any | None:
     """Not if a debugging wrapper stands before it, since the user then wants that wrapper's checks."""
     import torch

@@ -70,9 +70,9 @@ def _readiness(preloader: Preloader) -> bytes:
         return b"no:"
     if preloader.packages_have_changed():
         return b"no:packages have been installed or removed since the first start"
-    from instep.rank import _groups
+    from instep.rank import _guard
 
-    _groups.load_guard()
+    _guard.load()
     _child.prepare()
     # A collection would write to every object, and so copy all of these pages in each rank.
     gc.freeze()

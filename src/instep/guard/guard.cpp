@@ -5,6 +5,7 @@
 
 #include <atomic>
 
+#include "instep/guard/device_route.hpp"
 #include "instep/guard/gloo_route.hpp"
 #include "instep/guard/operators.hpp"
 #include "instep/guard/shared_work.hpp"
@@ -17,7 +18,7 @@ namespace {
 constexpr auto kEndless = std::chrono::milliseconds::max();
 
 // DDP's gradients come from C++, so only autograd can say whose they are.
-void note_gradients(journal::Record& record, rank::CallSites& sites) {
+void note_gradients(journal::Record& record) {
   // Relaxed: they only feed a hint.
   static std::atomic<int> last_pass = -1;
   static std::atomic<std::uint32_t> passes = 0;
@@ -27,7 +28,6 @@ void note_gradients(journal::Record& record, rank::CallSites& sites) {
   record.origin = journal::Origin::ddp_gradients;
   record.backward_passes = passes.load(std::memory_order_relaxed);
   record.blocking = true;
-  record.site = record.site.file != 0 ? record.site : sites.of_backward();
 }
 
 journal::Record record_of(const Invocation& call, const rank::Group& group, bool on_gloo) {
@@ -39,7 +39,11 @@ journal::Record record_of(const Invocation& call, const rank::Group& group, bool
   // Other backends' waits are out of sight, so each of their calls counts as awaited.
   record.blocking = !call.async || !on_gloo;
   if (site.from_engine && current_backward_pass() >= 0 && accumulating_gradient()) {
-    note_gradients(record, group.sites);
+    note_gradients(record);
+  }
+  // A device's backward pass runs on one of autograd's threads, whose stack has none of the user's code.
+  if (record.site.file == 0 && current_backward_pass() >= 0) {
+    record.site = group.sites.of_backward();
   }
   return record;
 }
@@ -65,7 +69,7 @@ class GuardedCall {
            Invocation call) {
     const auto backend = process_group.getBackend(call.device.type());
     const bool on_gloo = call.device.is_cpu() ? group->on_gloo : backend->getBackendName() == "gloo";
-    const bool on_nccl = !on_gloo && backend->getBackendName() == "nccl";
+    const bool on_nccl = !on_gloo && is_nccl(*backend);
     // NCCL pairs sends and receives in their order, whatever their tags.
     call.tag = on_gloo || call.device.is_cpu() ? call.tag : 0;
     const auto patience = on_gloo || on_nccl ? patience_of(call, *group, *backend) : kEndless;
@@ -73,7 +77,7 @@ class GuardedCall {
     record_.timeout_ms = rank::recorded_timeout(patience);
     watched_ = {std::move(group), {}, record_.call, patience};
     if (!on_gloo) {
-      return recorded(pass_on_);
+      return recorded([&] { on_nccl ? run_on_nccl(watched_, record_, call, stack_, pass_on_) : pass_on_(); });
     }
     const journal::Route route = watched_.group->route;
     const bool ours = call.device.is_cpu() && !call.foreign;
@@ -195,9 +199,12 @@ class Guard final : public c10::OperatorKernel {
       return pass_on();
     }
     Invocation call = operator_.read(arguments, group->size());
-    // One rank may replay a graph, unseen, where another makes the call itself. And only Gloo says which
-    // send a recv from any rank has met.
-    if (is_capturing(call.device) || (call.root == journal::kAnyRank && !group->on_gloo)) {
+    // A captured call runs only in replays, which bypass the guard.
+    if (!(call.device.is_cpu() && group->on_gloo) && is_capturing(call.device)) {
+      return pass_on();
+    }
+    // Only Gloo says which send a recv from any rank has met.
+    if (call.root == journal::kAnyRank && !group->on_gloo) {
       group->record({.kind = journal::Record::Kind::withdrawn});
       return pass_on();
     }

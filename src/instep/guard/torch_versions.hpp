@@ -38,25 +38,42 @@ WorkPtr all_to_all_single(Backend& backend, Arguments&... arguments) {
   }
 }
 
+// Null where CUDA's driver is not loaded.
+template <typename Function>
+Function* cuda_driver_function(const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  return driver == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(driver, name));
+}
+
 // Whether the device's current stream records a graph, and so runs nothing now.
 template <typename Stream = c10::Stream>
 bool is_capturing(c10::Device device) {
-  if (!device.is_cuda()) {
-    return false;
-  }
   const Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   if constexpr (requires { stream.is_capturing(); }) {
     return stream.is_capturing();
   } else {
-    using Query = int (*)(void*, int*);
-    static const auto query = [] {
-      void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-      return driver == nullptr ? nullptr : reinterpret_cast<Query>(dlsym(driver, "cuStreamIsCapturing"));
-    }();
+    if (!device.is_cuda()) {
+      return false;
+    }
+    static const auto query = cuda_driver_function<int(void*, int*)>("cuStreamIsCapturing");
     int status = 0;
     return query != nullptr && query(stream.native_handle(), &status) == 0 && status != 0;
   }
 }
+
+// By default, one thread's query of an event spoils the graph that another captures. This exempts the calling
+// thread, as NCCL's watchdog is. False if it cannot.
+inline bool may_query_events(c10::Device device) {
+  if (!device.is_cuda()) {
+    return true;
+  }
+  static const auto exchange = cuda_driver_function<int(int*)>("cuThreadExchangeStreamCaptureMode");
+  int thread_local_mode = 1;
+  return exchange != nullptr && exchange(&thread_local_mode) == 0;
+}
+
+// Its implementations are named "nccl", "nccl2" and "nccl-lazy".
+inline bool is_nccl(const c10d::Backend& backend) { return backend.getBackendName().starts_with("nccl"); }
 
 // Differs for each backward pass, and is negative outside of one.
 inline int current_backward_pass() { return torch::autograd::get_current_graph_task_id(); }

@@ -26,16 +26,20 @@ struct Site {
 struct Record {
   enum class Kind : std::uint8_t {
     call,
-    wait_began,    // `thread` sleeps until `subject` finishes
-    future_taken,  // somebody may wait for `subject`, out of sight
-    wait_ended,    // it runs again
-    wait_failed,   // a wait for `subject` raised
-    timed_out,     // `subject` passed a timeout that the user had set, which breaks its group
-    received,      // `subject`, a recv from any rank, met the send of `call.root`
-    withdrawn,     // a call was refused, or ran unseen, so the group's numbers can no longer be trusted
-    drain_began,   // `thread` sleeps until its collectives in `group` finish, to destroy the group
-    closed,        // the rank has destroyed `group`
-    exiting,       // the program has ended, and the interpreter shuts down
+    wait_began,        // `thread` sleeps until `subject` finishes
+    future_taken,      // somebody may wait for `subject`, out of sight
+    wait_ended,        // it runs again
+    wait_failed,       // a wait for `subject` raised
+    timed_out,         // `subject` passed a timeout that the user had set, which breaks its group
+    received,          // `subject`, a recv from any rank, met the send of `call.root`
+    withdrawn,         // a call was refused, or ran unseen, so the group's numbers can no longer be trusted
+    unfinished,        // `subject`, described again, is the group's oldest call that the device still has
+    caught_up,         // that is no longer so
+    device_error,      // the backend has had an asynchronous error, with `subject` unfinished
+    device_timed_out,  // likewise, for a timeout that the user had set
+    drain_began,       // `thread` sleeps until its collectives in `group` finish, to destroy the group
+    closed,            // the rank has destroyed `group`
+    exiting,           // the program has ended, and the interpreter shuts down
   };
 
   Kind kind = Kind::call;

@@ -98,8 +98,8 @@ std::string hint_for(const RankFacts& facts) {
     return "";
   }
   constexpr unsigned kMiBShift = 20;
-  return "The kernel killed it because memory ran out. It last held " +
-         std::to_string(facts.resident_bytes >> kMiBShift) + " MiB.";
+  const std::string size = " It last held " + std::to_string(facts.resident_bytes >> kMiBShift) + " MiB.";
+  return "The kernel killed it because memory ran out." + (facts.resident_bytes == 0 ? "" : size);
 }
 
 struct Stranding {

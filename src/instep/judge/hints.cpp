@@ -119,6 +119,16 @@ std::string hint_for_mismatch(const Scene& scene, const std::vector<Camp>& camps
   return "";
 }
 
+std::string hint_for_absence(int size, int joined, int spare) {
+  if (joined + spare >= size) {
+    return "";
+  }
+  const int started = joined + spare;
+  return "The world size is " + std::to_string(size) + ", but this command runs only " +
+         std::to_string(started) + (started == 1 ? " process" : " processes") +
+         " that could join.\nMake world_size the number of ranks that you start.";
+}
+
 std::string hint_for_departure(const Scene& scene, const Need& need, const std::vector<Rank>& gone) {
   if (need.entry == nullptr || need.entry->record.origin != Origin::ddp_gradients) {
     return "";

@@ -25,6 +25,9 @@ std::optional<Finding> find_proof(const Scene& scene) {
       }
     }
   }
+  if (auto finding = find_device_error(scene)) {
+    return finding;
+  }
   return find_cause_of_echo(scene);
 }
 

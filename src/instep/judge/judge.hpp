@@ -35,6 +35,9 @@ struct Opinion {
 Opinion examine(const Ledger& ledger, std::span<const RankFacts* const> ranks, const Policy& policy,
                 Time now);
 
+// For a world that only this host can reach. `spare` processes have not joined it, and still could.
+std::string hint_for_absence(int size, int joined, int spare);
+
 // By its last sample.
 bool in_debugger(const RankFacts& facts);
 

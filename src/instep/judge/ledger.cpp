@@ -120,6 +120,16 @@ void Ledger::apply(Rank rank, Serial serial, const journal::Record& record, Time
     case Kind::drain_began:
       state.waits[record.thread] = {record, now};
       break;
+    case Kind::unfinished:
+      group.unfinished[rank] = {rank, record.subject, record, now};
+      break;
+    case Kind::caught_up:
+      group.unfinished.erase(rank);
+      break;
+    case Kind::device_error:
+    case Kind::device_timed_out:
+      group.broken.try_emplace(rank, Entry{rank, record.subject, record, now});
+      break;
     case Kind::withdrawn:
       stop_following(group);
       break;
@@ -167,8 +177,15 @@ void Ledger::add_collective(Group& group, Entry entry) {
     RankState& state = ranks_[other.front().rank];
     --state.open_calls;
     state.wait_failed &= !other.front().after_failure;
+    note_match(other.front().seen, entry.seen);
     other.pop_front();
     lane.arrived -= other.empty() ? 1 : 0;
+  }
+}
+
+void Ledger::note_match(Time first_call, Time last_call) {
+  if (last_call - first_call >= std::chrono::seconds(1)) {
+    last_relief_ = std::max(last_relief_, last_call);
   }
 }
 
@@ -195,6 +212,7 @@ void Ledger::pair_messages(Group& group, Group::Address address) {
       if (recv == nullptr || recv->source == kAnyRank || !agree(sends.front(), *recv)) {
         break;
       }
+      note_match(std::min(recv->seen, sends.front().seen), std::max(recv->seen, sends.front().seen));
       for (const Entry& side : {*recv, sends.front()}) {
         --ranks_[side.rank].open_calls;
         group.paired.push_back(side);

@@ -59,8 +59,10 @@ struct Group {
   std::array<Lane, 3> lanes;
   std::map<Address, Mailbox> mailboxes;
   // A message that was paired still fails if its peer leaves without waiting for its own side.
-  std::deque<Entry> paired;    // the last few
-  std::map<Rank, Entry> lost;  // each rank's first of those that failed
+  std::deque<Entry> paired;          // the last few
+  std::map<Rank, Entry> lost;        // each rank's first of those that failed
+  std::map<Rank, Entry> unfinished;  // each rank's oldest call that its device still has, matched or not
+  std::map<Rank, Entry> broken;      // the call that each rank's backend has failed in
   std::map<Rank, Closing> closed;
   bool followed = true;  // false once its numbers can no longer be trusted
 
@@ -123,11 +125,14 @@ class Ledger {
   [[nodiscard]] const std::map<GroupId, Group>& groups() const { return groups_; }
   [[nodiscard]] const Group& default_group() const { return groups_.at(default_group_); }
   [[nodiscard]] const std::optional<Expiry>& expiry() const { return expiry_; }
+  // When a call that had long been open was last matched. Whatever a device had queued behind it starts then.
+  [[nodiscard]] Time last_relief() const { return last_relief_; }
 
  private:
   void add_collective(Group& group, Entry entry);
   void add_message(Group& group, Entry entry);
   void pair_messages(Group& group, Group::Address address);
+  void note_match(Time first_call, Time last_call);
   void amend(Group& group, Rank rank, const journal::Record& record);
   void close(Group& group, Rank rank, const journal::Record& record, Time now);
   void stop_following(Group& group);
@@ -139,6 +144,7 @@ class Ledger {
   // Groups that all members have destroyed with calls still open, which are evidence for a while.
   std::deque<std::pair<GroupId, Time>> destroyed_;
   std::optional<Expiry> expiry_;
+  Time last_relief_ = Time::min();
   std::vector<Warning> warnings_;
   std::set<std::pair<journal::Op, std::uint32_t>> warned_lines_;
 };

@@ -2,19 +2,10 @@
 
 #include <csignal>
 
-#include "instep/os/process.hpp"
-
 namespace instep::judge {
 namespace {
 
 using journal::Origin;
-
-std::string_view purpose_of(Origin origin) {
-  constexpr auto kPurposes =
-      std::to_array<std::string_view>({"", ", DDP set-up", ", DDP buffers", ", DDP bucket order",
-                                       ", DDP gradients", ", join", ", Python objects"});
-  return kPurposes[static_cast<std::size_t>(origin) % kPurposes.size()];
-}
 
 std::optional<Duration> timeout_of(const journal::Record& record) {
   return record.timeout_ms == 0 ? std::nullopt
@@ -43,6 +34,9 @@ Scene::Scene(const Ledger& of, std::span<const RankFacts* const> known, Time at)
   }
   for (const auto& [id, group] : ledger.groups()) {
     add_unseen_waits(group);
+    for (const auto& [rank, entry] : group.unfinished) {
+      add_unfinished_call(group, entry);
+    }
     for (const auto& [rank, entry] : group.lost) {
       needs.push_back(need_for(group, entry, group.peers_of(entry)));
     }
@@ -123,6 +117,37 @@ void Scene::add_unseen_waits(const Group& group) {
   });
 }
 
+void Scene::add_unfinished_call(const Group& group, const Entry& call) {
+  const Time since = std::max(call.seen, ledger.last_relief());
+  std::vector<Rank> absent = unjoined(group);
+  bool explained = false;
+  for (Need& need : needs) {
+    if (absent.empty() && need.rank == call.rank && need.group == &group && need.entry != nullptr &&
+        need.entry->serial == call.serial && !need.missing.empty()) {
+      explained = need.on_device = true;
+    }
+  }
+  if (explained) {
+    return;
+  }
+  // A barrier's thread has a wait in the journal too, which says less.
+  std::erase_if(needs, [&](const Need& need) {
+    return need.rank == call.rank && need.group == &group && need.thread == call.record.thread &&
+           need.asleep && need.entry == nullptr;
+  });
+  std::erase_if(absent, [&](Rank rank) { return facts(rank) == nullptr; });
+  Need& need = needs.emplace_back(need_for(group, call, std::move(absent)));
+  need.since = since;
+  need.on_device = true;
+}
+
+std::vector<Rank> Scene::unjoined(const Group& group) const {
+  std::vector<Rank> found;
+  std::ranges::copy_if(group.members, std::back_inserter(found),
+                       [&](Rank rank) { return !ledger.rank(rank).joined; });
+  return found;
+}
+
 bool Scene::echoed(Rank rank) const {
   return facts(rank) != nullptr && facts(rank)->raised &&
          facts(rank)->raised->cause == journal::Raised::Cause::echo;
@@ -169,105 +194,6 @@ const ThreadFacts* Scene::thread(Rank rank, std::int32_t id) const {
 
 bool Scene::working(Rank rank) const { return facts(rank) != nullptr && facts(rank)->working; }
 
-std::string Scene::name(const Group& group) const {
-  return &group == &ledger.default_group()
-             ? "default group"
-             : "group " + printable(group.name, 8) + " of " + name_ranks(group.members);
-}
-
-RankLine Scene::line_at(Rank rank, std::string doing, journal::Site site) const {
-  if (facts(rank) == nullptr || site.file == 0 || site.file > facts(rank)->files.size()) {
-    return {rank, std::move(doing)};
-  }
-  return {rank, std::move(doing), facts(rank)->files[site.file - 1], static_cast<int>(site.line)};
-}
-
-RankLine Scene::line_in(Rank rank, std::string doing, const ThreadFacts* thread) const {
-  const journal::Frame* frame =
-      thread == nullptr ? nullptr : facts(rank)->interpreter.users_frame(thread->stack);
-  return frame == nullptr ? RankLine{rank, std::move(doing)}
-                          : RankLine{rank, std::move(doing), frame->file, frame->line};
-}
-
-RankLine Scene::line_of(const Entry& entry, const std::vector<Rank>& members) const {
-  const Rank root = entry.record.call.root;
-  std::string doing =
-      describe(entry.record.call, root >= 0 && root < std::ssize(members) ? members[root] : root);
-  return line_at(entry.rank, doing.append(purpose_of(entry.record.origin)), entry.record.site);
-}
-
-RankLine Scene::line_of(const Need& need) const {
-  std::string doing = need.entry == nullptr ? (need.group->followed ? "waits for a call that all have made"
-                                                                    : "waits for a call")
-                                            : line_of(*need.entry, need.group->members).doing;
-  if (need.group != &ledger.default_group()) {
-    doing += " (" + name(*need.group) + ")";
-  }
-  if (need.journal_full) {
-    return line_in(need.rank, "has too many calls open, first " + doing, thread(need.rank, need.thread));
-  }
-  return line_at(need.rank, need.draining ? "destroys the group, after " + doing : doing, need.site);
-}
-
-RankLine Scene::line_of_ending(Rank rank, const RankFacts& rank_facts) const {
-  const std::string doing =
-      rank_facts.ending ? describe(*rank_facts.ending, rank_facts.exiting.has_value()) : "exiting";
-  if (rank_facts.crashed_thread != 0) {
-    const RankLine own = line_in(rank, doing, thread(rank, rank_facts.crashed_thread));
-    return own.file.empty() ? line_in(rank, doing, thread(rank, rank_facts.pid)) : own;
-  }
-  const Need* need = first_need(rank);
-  return line_at(rank, doing, rank_facts.exiting.value_or(need != nullptr ? need->site : journal::Site{}));
-}
-
-RankLine Scene::line_of(Rank rank) const {
-  const RankFacts* known = facts(rank);
-  if (known == nullptr) {
-    return {rank, "has not joined"};
-  }
-  if (known->raised && !echoed(rank)) {
-    return {rank, "raised " + known->raised->type, known->raised->file, known->raised->line};
-  }
-  const Need* need = first_need(rank);
-  // The wait of a thread that its process has left behind never ends in the journal.
-  const bool left_behind = need != nullptr && known->exiting && need->asleep && need->thread != known->pid;
-  if (need != nullptr && !left_behind && known->crashed_thread == 0 && !known->stopped) {
-    return line_of(*need);
-  }
-  if (known->raised) {
-    return {rank, "its collective failed", known->raised->file, known->raised->line};
-  }
-  const auto& closed = ledger.default_group().closed;
-  if (const auto closing = closed.find(rank);
-      closing != closed.end() && ledger.rank(rank).joined && !closing->second.record.at_exit) {
-    return line_at(rank, "destroyed the group", closing->second.record.site);
-  }
-  if (known->ending || known->exiting) {
-    return line_of_ending(rank, *known);
-  }
-  const ThreadFacts* main = thread(rank, known->pid);
-  std::string doing = working(rank) ? "working" : "idle";
-  if (known->stopped) {
-    doing = "stopped by a signal";
-  } else if (main != nullptr && has_frame(*main, "utils/data/dataloader.py", "_try_get_data")) {
-    doing = "waits for data";
-  } else if (!known->measured) {
-    doing = "in no collective";
-  }
-  return line_in(rank, doing, main);
-}
-
-std::vector<RankLine> Scene::lines(const std::vector<RankLine>& given) const {
-  std::vector<RankLine> all(ledger.size(), RankLine{-1});
-  for (const RankLine& line : given) {
-    all[line.rank] = line;
-  }
-  for (Rank rank = 0; rank < ledger.size(); ++rank) {
-    all[rank] = all[rank].rank == rank ? all[rank] : line_of(rank);
-  }
-  return all;
-}
-
 const Closing* closing_of(const Group& group, Rank rank) {
   const auto found = group.closed.find(rank);
   return found == group.closed.end() ? nullptr : &found->second;
@@ -285,22 +211,6 @@ bool has_frame(const ThreadFacts& thread, std::string_view file_end, std::string
   return std::ranges::any_of(thread.stack, [&](const journal::Frame& frame) {
     return frame.file.ends_with(file_end) && (function.empty() || frame.function == function);
   });
-}
-
-std::string describe(const Ending& ending, bool noted_exit) {
-  if (ending.signal) {
-    return "killed by " + os::signal_name(*ending.signal);
-  }
-  if (ending.status.value_or(0) != 0) {
-    return "exited with status " + std::to_string(ending.status.value_or(0));
-  }
-  return ending.status || noted_exit ? "exited" : "vanished";
-}
-
-std::string describe(Duration duration) {
-  const auto seconds = std::chrono::round<std::chrono::seconds>(duration).count();
-  return seconds < 120 ? std::to_string(std::max<std::int64_t>(1, seconds)) + " s"
-                       : std::to_string(seconds / 60) + " min";
 }
 
 std::vector<Rank> minority_of(const std::vector<std::vector<Rank>>& camps, std::size_t unheard) {

@@ -22,9 +22,10 @@ struct Need {
   bool failed = false;              // its wait has raised
   bool draining = false;            // it only wants to destroy the group
   bool journal_full = false;
+  bool on_device = false;  // the rank has seen that its device does not finish the call
 
   [[nodiscard]] bool any_one_will_do() const {
-    return entry != nullptr && entry->record.call.op == journal::Op::recv &&
+    return entry != nullptr && !on_device && entry->record.call.op == journal::Op::recv &&
            entry->source == journal::kAnyRank;
   }
 };
@@ -60,6 +61,8 @@ class Scene {
   [[nodiscard]] const Need* first_need(Rank rank) const;
   [[nodiscard]] const ThreadFacts* thread(Rank rank, std::int32_t id) const;
   [[nodiscard]] bool working(Rank rank) const;
+  // The members that have not joined on this host. They may be on another, with their calls out of sight.
+  [[nodiscard]] std::vector<Rank> unjoined(const Group& group) const;
 
   // Such as "default group", or "group of ranks 1 and 2".
   [[nodiscard]] std::string name(const Group& group) const;
@@ -78,6 +81,7 @@ class Scene {
  private:
   void add_waits(Rank rank);
   void add_unseen_waits(const Group& group);
+  void add_unfinished_call(const Group& group, const Entry& call);
   [[nodiscard]] RankLine line_of(const Need& need) const;
   [[nodiscard]] RankLine line_of(Rank rank) const;
 
@@ -103,6 +107,7 @@ inline std::string agree(const std::vector<Rank>& ranks, const char* one, const 
 std::optional<Finding> find_mismatch(const Scene& scene, Among among);
 std::optional<Finding> find_failure(const Scene& scene, Among among);
 std::optional<Finding> find_departure(const Scene& scene, Among among);
+std::optional<Finding> find_device_error(const Scene& scene);
 std::optional<Finding> find_cause_of_echo(const Scene& scene);
 
 struct Cycle {

@@ -24,9 +24,12 @@ bool holds_up_its_rank(const Scene& scene, const Need& need) {
 std::vector<Rank> awaited_by(const Scene& scene, const Need& need) {
   std::vector<Rank> awaited;
   if (need.missing.empty()) {
-    // All have made the call, and a member that is stopped does not move its data.
-    std::ranges::copy_if(need.group->members, std::back_inserter(awaited),
-                         [&](Rank rank) { return stopped(scene, rank); });
+    // All have made the call. A member that is stopped does not move its data, and a member's device may
+    // still be in an earlier call.
+    const auto holds_up = [&](const Need* other) { return holds_up_its_rank(scene, *other); };
+    std::ranges::copy_if(need.group->members, std::back_inserter(awaited), [&](Rank rank) {
+      return stopped(scene, rank) || (need.on_device && std::ranges::any_of(scene.needs_of(rank), holds_up));
+    });
     // A message that is still open may have lost a recv from any rank to another.
     if (need.entry != nullptr && need.entry->source != journal::kAnyRank) {
       awaited = need.group->peers_of(*need.entry);
@@ -38,11 +41,15 @@ std::vector<Rank> awaited_by(const Scene& scene, const Need& need) {
   return awaited.empty() ? need.missing : awaited;
 }
 
-// Those at the end of the chain of waits: the ranks that are awaited, and await nobody.
-std::vector<Rank> blockers_of(const Scene& scene, const Need& need) {
+struct Chain {
+  std::vector<Rank> awaited;   // directly or through others
+  std::vector<Rank> blockers;  // those of them that await nobody
+};
+
+Chain chain_of(const Scene& scene, const Need& need) {
   std::vector<Rank> queue = awaited_by(scene, need);
   std::vector<bool> seen(scene.ledger.size());
-  std::vector<Rank> blockers;
+  Chain chain;
   while (!queue.empty()) {
     const Rank rank = queue.back();
     queue.pop_back();
@@ -50,6 +57,7 @@ std::vector<Rank> blockers_of(const Scene& scene, const Need& need) {
       continue;
     }
     seen[rank] = true;
+    chain.awaited.push_back(rank);
     bool waits = rank == need.rank && !stopped(scene, rank);
     for (const Need* own : scene.needs_of(rank)) {
       if (!stopped(scene, rank) && holds_up_its_rank(scene, *own)) {
@@ -58,11 +66,15 @@ std::vector<Rank> blockers_of(const Scene& scene, const Need& need) {
       }
     }
     if (!waits) {
-      blockers.push_back(rank);
+      chain.blockers.push_back(rank);
     }
   }
-  std::ranges::sort(blockers);
-  return blockers;
+  std::ranges::sort(chain.blockers);
+  return chain;
+}
+
+bool makes(const Need& need, journal::Op op) {
+  return need.entry != nullptr && need.entry->record.call.op == op;
 }
 
 std::string hint_about_loader(const Scene& scene, Rank rank) {
@@ -98,16 +110,32 @@ bool overdue(const Scene& scene, const Need& need, Duration limit, Rank rank) {
   return scene.now - progress >= limit || (scene.now - since) / kPatienceWithProgress >= limit;
 }
 
+// Whether none of the ranks that could end the wait makes progress. Spinning on an unfinished call is none.
+bool all_overdue(const Scene& scene, const Need& need, Duration limit, const Chain& chain) {
+  const auto spun = [&](const Need* own) {
+    return (own->on_device || !own->asleep) && scene.stands(*own) && scene.now - own->since >= limit;
+  };
+  const auto late = [&](Rank rank) {
+    return overdue(scene, need, limit, rank) || std::ranges::any_of(scene.needs_of(rank), spun);
+  };
+  return scene.now - need.since >= limit && std::ranges::all_of(chain.awaited, late) &&
+         std::ranges::all_of(need.group->members, late);
+}
+
 Verdict describe_wait(const Scene& scene, const Need& need, const std::vector<Rank>& blockers, bool final) {
-  const bool absent = need.entry != nullptr && need.entry->record.call.op == journal::Op::init_process_group;
+  const bool absent = makes(need, journal::Op::init_process_group) ||
+                      (!blockers.empty() && !scene.ledger.rank(blockers[0]).joined);
   const std::string waited = describe(scene.now - need.since);
   Verdict verdict{
       .kind = absent ? Kind::absent : Kind::stalled, .culprits = blockers, .ranks = scene.lines()};
   if (blockers.empty()) {
+    const std::vector<Rank> unseen = scene.unjoined(*need.group);
+    const bool all_made = need.group->followed && unseen.empty() &&
+                          (need.entry == nullptr || (need.on_device && need.missing.empty()));
     verdict.summary =
-        (need.group->followed && need.entry == nullptr ? "a call that all ranks have made"
-                                                       : "a call of " + name_ranks({need.rank})) +
+        (all_made ? "a call that all ranks have made" : "a call of " + name_ranks({need.rank})) +
         " has not finished in " + waited + " (" + scene.name(*need.group) + ")";
+    verdict.hint = unseen.empty() ? "" : "instep cannot see " + name_ranks(unseen) + " on this host.";
     return verdict;
   }
   if (absent) {
@@ -143,22 +171,23 @@ void find_stall(const Scene& scene, const Policy& policy, const std::optional<Cy
         (waited < policy.stall_notice && waited < limit.value_or(Duration::max()) && !suspicious)) {
       continue;
     }
-    // A rank on another host never joins here, and its calls are out of sight.
-    const bool setup = need.entry != nullptr && need.entry->record.call.op == journal::Op::init_process_group;
-    if (!setup && std::ranges::any_of(need.group->members,
-                                      [&](Rank rank) { return !scene.ledger.rank(rank).joined; })) {
+    // With members out of sight, only the waits whose own timers instep has lifted are judged.
+    const bool joining = makes(need, journal::Op::init_process_group);
+    if (!joining && !need.on_device && !makes(need, journal::Op::new_group) &&
+        !scene.unjoined(*need.group).empty()) {
       continue;
     }
-    const std::vector<Rank> blockers = blockers_of(scene, need);
+    Chain chain = chain_of(scene, need);
+    std::vector<Rank>& blockers = chain.blockers;
+    std::erase_if(blockers, [&](Rank rank) { return !joining && scene.facts(rank) == nullptr; });
     const bool circular = blockers.empty() && !need.missing.empty() && cycle;
     const auto late = [&](Rank rank) { return overdue(scene, need, *limit, rank); };
     std::vector<Rank> culprits;
     bool final = false;
     if (limit) {
       std::ranges::copy_if(blockers, std::back_inserter(culprits), late);
-      // A thread that spins on an unfinished call makes no progress, so only sleepers' ranks get credit.
-      const bool all_late = need.asleep ? std::ranges::all_of(need.group->members, late) : waited >= *limit;
-      final = need.any_one_will_do() || blockers.empty() ? all_late : !culprits.empty();
+      final = need.any_one_will_do() || blockers.empty() ? all_overdue(scene, need, *limit, chain)
+                                                         : !culprits.empty();
     }
     if (final) {
       opinion.verdict = circular ? cycle->finding.verdict : describe_wait(scene, need, culprits, true);

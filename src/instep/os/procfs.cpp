@@ -95,6 +95,8 @@ std::optional<ProcessStat> read_stat(pid_t pid) {
                      .exit_status = static_cast<int>(field(52))};
 }
 
+std::string command_line(pid_t pid) { return read_file(folder_of(pid) + "/cmdline"); }
+
 Traffic read_traffic(pid_t pid) {
   const std::string text = read_file(folder_of(pid) + "/io");
   return {number_after(text, "rchar:").value_or(0), number_after(text, "wchar:").value_or(0)};

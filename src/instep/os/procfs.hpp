@@ -22,6 +22,9 @@ struct ProcessStat {
 
 std::optional<ProcessStat> read_stat(pid_t pid);
 
+// Its words, each ended by a zero.
+std::string command_line(pid_t pid);
+
 struct Traffic {
   std::uint64_t read = 0;
   std::uint64_t written = 0;

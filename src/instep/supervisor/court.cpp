@@ -1,5 +1,7 @@
 #include "instep/supervisor/court.hpp"
 
+#include "instep/supervisor/absence.hpp"
+
 namespace instep::supervisor {
 namespace {
 
@@ -74,8 +76,10 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
   }
   outcome.pending = opinion.pending;
   if (opinion.verdict) {
+    explain_absence(world, *opinion.verdict);
     convict(world, std::move(*opinion.verdict), now, outcome);
   } else if (opinion.notice && notice_is_due(opinion)) {
+    explain_absence(world, opinion.notice->about);
     // Each repeat comes when the wait has grown threefold.
     world.noticed_wait = opinion.notice->since;
     world.next_notice =

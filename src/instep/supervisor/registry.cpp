@@ -63,7 +63,7 @@ void Registry::serve(std::span<const pollfd> descriptors, os::Time now) {
             : !process->socket && os::read_stat(pid).value_or(os::ProcessStat{.state = 'Z'}).state == 'Z';
     if (gone && !own_child) {
       end(process, os::status_of_ended(pid, process->handle), now);
-    } else if (sample_memory && !process->world.expired()) {
+    } else if (sample_memory && (process->facts.launched || !process->world.expired())) {
       process->sample_memory();
     }
     ready = ready.subspan(2);

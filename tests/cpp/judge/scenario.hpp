@@ -18,9 +18,13 @@ namespace instep::judge {
 
 class Scenario : public Host {
  public:
-  explicit Scenario(int size, std::optional<Duration> timeout = kGroupTimeout) : Host(size, timeout) {
+  explicit Scenario(int size, std::optional<Duration> timeout = kGroupTimeout,
+                    std::optional<Rank> unjoined = {})
+      : Host(size, timeout) {
     for (Rank rank = 0; rank < size; ++rank) {
-      ledger.join(rank);
+      if (rank != unjoined) {
+        ledger.join(rank);
+      }
       facts[rank].threads = {in_script(facts[rank].pid)};
     }
   }
@@ -138,6 +142,15 @@ class Scenario : public Host {
       note({Type::timed_out, Type::wait_ended, Type::wait_failed});
     } else if (verb == "takes_future") {
       note({Type::future_taken});
+    } else if (verb == "lags" || verb == "breaks" || verb == "times_out") {
+      const Serial subject = record.subject;
+      record = last_record_[thread];
+      record.subject = subject;
+      note({verb == "lags"     ? Type::unfinished
+            : verb == "breaks" ? Type::device_error
+                               : Type::device_timed_out});
+    } else if (verb == "catches_up") {
+      note({Type::caught_up});
     } else if (verb == "withdraws") {
       note({Type::withdrawn});
     } else if (verb == "received") {
@@ -157,7 +170,7 @@ class Scenario : public Host {
     } else if (verb == "works" || verb == "idles") {
       facts[rank].working = verb == "works";
     } else {
-      record.subject = last_call_[thread] = write(rank, call(record, verb));
+      record.subject = last_call_[thread] = write(rank, last_record_[thread] = call(record, verb));
       if (!has("async") && !has("device") && value("gradients") == 0) {
         note({Type::wait_began});
       }
@@ -196,7 +209,20 @@ class Scenario : public Host {
 
   std::vector<std::string> words_;
   std::map<pid_t, Serial> last_call_;
+  std::map<pid_t, Record> last_record_;
   std::uint32_t groups_ = 0;
 };
+
+inline std::string play(int size, const std::string& script) { return Scenario(size).play(script); }
+
+inline std::string hint(int size, const std::string& script) {
+  Scenario job(size);
+  job.play(script + "; +1s");
+  return job.said().hint;
+}
+
+inline bool contains(const std::string& text, const char* part) {
+  return text.find(part) != std::string::npos;
+}
 
 }  // namespace instep::judge
