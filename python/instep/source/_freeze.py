@@ -12,6 +12,7 @@ from instep.source import EDITABLES_VARIABLE, VARIABLE
 from instep.source._command import find_script
 from instep.source._editables import find_editables
 from instep.source._libraries import holds_installed_packages, is_library, search_in
+from instep.source._pruning import prune_older_than
 
 # A run inside a frozen run must not inherit the outer one's source.
 UNFROZEN = {VARIABLE: "", EDITABLES_VARIABLE: ""}
@@ -33,7 +34,7 @@ def freeze(run_dir: str | Path, search_path: Sequence[str], main: str | Path | N
     global _latest_folder
     launched = time.time_ns()
     try:
-        folder = os.path.abspath(os.path.join(run_dir, "source"))
+        folder = os.path.abspath(os.path.join(run_dir, "frozen-source"))
         entries = [*(_with_its_folder(os.fspath(main)) if main else []), *search_path]
         modules, projects = find_editables(search_path)
         roots = _project_entries([*entries, *modules.values(), *projects])
@@ -44,6 +45,7 @@ def freeze(run_dir: str | Path, search_path: Sequence[str], main: str | Path | N
         problem = f"it cannot be saved in {run_dir}: {error.strerror}"
     else:
         _latest_folder = folder
+        prune_older_than(Path(folder, "launch.tar"))
         editables = "\n".join(f"{name}={path}" for name, path in modules.items())
         return {VARIABLE: f"{launched}:{folder}", EDITABLES_VARIABLE: editables}
     say(f"the source is not frozen, since {problem}; edits will reach this run (--no-freeze hides this)")

@@ -32,7 +32,7 @@ class Project:
 
     def saved(self):
         """What was saved at launch, by path from the project's folder."""
-        with tarfile.open(self.run_dir / "source/launch.tar") as archive:
+        with tarfile.open(self.run_dir / "frozen-source/launch.tar") as archive:
             return {
                 os.path.relpath(f"/{it.name}", self.folder): archive.extractfile(it).read() for it in archive
             }

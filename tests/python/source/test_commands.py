@@ -101,6 +101,13 @@ def test_late_import_gets_the_text_of_the_launch_unless_told_not_to(
     assert ("late.py' has been edited" in result.stderr) == (expected == "at launch")
 
 
+def test_restart_runs_the_script_of_the_launch(project, run_and_edit):
+    first_fails = "int(os.environ['TORCHELASTIC_RESTART_COUNT']) or sys.exit(1)"
+    project.write({"train.py": f"import editor, os, sys; editor.pause(); {first_fails}; print('finished')"})
+    result = run_and_edit("run", "--max-restarts", 1, "train.py", edit=(project / "train.py").unlink)
+    assert (result.status, result.stdout.split()) == (0, ["paused", "paused", "finished"]), result.stderr
+
+
 def test_verdict_and_explain_show_the_frozen_lines(project, run_and_edit, instep):
     project.write(
         {
@@ -120,5 +127,5 @@ def test_verdict_and_explain_show_the_frozen_lines(project, run_and_edit, instep
     assert "model.fit('as launched')" in explained
     assert "# the line that ran" in explained
     assert "unrelated" not in result.stderr + explained
-    with tarfile.open(result.run_dir / "source/launch.tar") as saved:
+    with tarfile.open(result.run_dir / "frozen-source/launch.tar") as saved:
         assert b"the line that ran" in saved.extractfile(str(project / "model.py")[1:]).read()

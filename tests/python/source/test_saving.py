@@ -1,10 +1,12 @@
 """Which files are saved, and what happens when they cannot be."""
 
+import fcntl
 import os
 import sys
 
 import pytest
 
+from instep.launch._runs import RECORD, STATE
 from instep.source._command import find_script
 from instep.source._freeze import UNFROZEN, search_path_for
 
@@ -31,7 +33,7 @@ def test_project_is_saved_without_environments_clones_and_other_files(project):
 
     project.write({"../target/six.py": "print('live')"})
     assert project.output("-c", "import six", env={"PYTHONPATH": project / "../target"}) == "live"
-    assert os.listdir(project.run_dir / "source") == ["launch.tar"]
+    assert os.listdir(project.run_dir / "frozen-source") == ["launch.tar"]
 
 
 def test_data_folder_is_not_read_through_but_its_modules_are_frozen_on_first_use(project):
@@ -61,7 +63,7 @@ def test_repeated_freeze_shares_the_archive_until_a_text_changes(project):
     def freeze_in(name):
         project.run_dir = project.tmp_path / name
         project.freeze()
-        return (project.run_dir / "source/launch.tar").stat().st_ino
+        return (project.run_dir / "frozen-source/launch.tar").stat().st_ino
 
     project.write({"train.py": "print(1)"})
     first = freeze_in("first")
@@ -71,6 +73,23 @@ def test_repeated_freeze_shares_the_archive_until_a_text_changes(project):
     assert edited != first and project.output() == "2"
     project.write({"added.py": ""})
     assert freeze_in("added") != edited and "added.py" in project.saved()
+
+
+def test_source_of_the_oldest_ended_runs_goes_when_all_of_it_passes_a_gibibyte(project, instep, tmp_path):
+    runs, names = tmp_path / "state/instep/runs", ["old", "live", "resumable", "chosen", "recent"]
+    archives = {name: runs / name / "frozen-source/launch.tar" for name in names}
+    for age, (name, archive) in enumerate(archives.items()):
+        project.write({archive: "", runs / name / RECORD: ""})
+        os.truncate(archive, 600 << 20)
+        os.utime(archive, (age, age))
+    (runs / "resumable" / STATE).touch()
+    (runs / "chosen").symlink_to((runs / "chosen").rename(tmp_path / "elsewhere"))
+    project.write({"train.py": "", "tables.py": "#" * (3 << 20)})
+    with (runs / "live" / RECORD).open() as record:
+        fcntl.flock(record, fcntl.LOCK_EX)
+        result = instep("run", project / "train.py")
+    assert [name for name, archive in archives.items() if not archive.exists()] == ["old"]
+    assert (result.run_dir / "frozen-source/launch.tar").exists() and (runs / "old" / RECORD).exists()
 
 
 @pytest.mark.parametrize("excess", ["20000 Python files", "256 MiB of Python files"])
@@ -84,6 +103,17 @@ def test_project_past_a_limit_is_told_so_and_runs_unfrozen(project, instep, exce
     result = instep("run", project / "train.py")
     assert (result.status, result.stdout) == (0, "trained\n")
     assert f"not frozen, since there are more than {excess} in {project.folder}" in result.stderr
+
+
+def test_added_folder_past_a_limit_is_reported_once_and_stays_live(project):
+    project.write({"train.py": "import sys; sys.path.append('../big'); import late", "../big/table.py": ""})
+    project.write({"../big/late.py": "print('old')"})
+    os.truncate(project / "../big/table.py", 2**28)
+    project.freeze()
+    assert "big' is not frozen, since there are more than 256 MiB" in project.run().stderr
+    project.write({"../big/late.py": "print('live')"})
+    second = project.run()
+    assert (second.stdout, second.stderr) == ("live\n", "")
 
 
 def test_source_that_cannot_be_saved_is_reported(project, capsys):
