@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FakeProcessGroup
 
 IDLE_SECONDS = 3
+CALLS_TO_FILL_THE_JOURNAL = 50_000
+FURTHER_CALLS = 500_000
 
 
 def call_on_a_backend_that_does_nothing(seconds: float) -> dict[str, float]:
@@ -28,6 +30,11 @@ def call_on_a_backend_that_does_nothing(seconds: float) -> dict[str, float]:
     return {"call": min(times) / calls}
 
 
+def supervisors_memory() -> int:
+    pages = Path("/proc", str(os.getppid()), "statm").read_text().split()[1]
+    return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+
 def supervisor_while_ranks_rest() -> dict[str, float]:
     dist.init_process_group("gloo")
     dist.barrier()
@@ -38,8 +45,41 @@ def supervisor_while_ranks_rest() -> dict[str, float]:
 
     before = cpu()
     time.sleep(IDLE_SECONDS)
-    resident = int((folder / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return {"cpu": (cpu() - before) / IDLE_SECONDS, "memory": resident}
+    return {"cpu": (cpu() - before) / IDLE_SECONDS, "memory": supervisors_memory()}
+
+
+def growth_over_a_long_job() -> dict[str, float]:
+    """The journals are mapped in the supervisor, so its size covers them and the judge's ledger."""
+    dist.init_process_group("gloo")
+    tensor, sizes = torch.zeros(1), []
+    for calls in (CALLS_TO_FILL_THE_JOURNAL, FURTHER_CALLS):
+        for _ in range(calls):
+            dist.all_reduce(tensor)
+        sizes.append(supervisors_memory())
+    return {"growth": sizes[1] - sizes[0]}
+
+
+def ddp_step_on_a_gpu(seconds: float) -> dict[str, float]:
+    """A small transformer, so that the step is short and the guard's share of it is large."""
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", device_id=device)
+    layers = [torch.nn.TransformerEncoderLayer(512, 8, batch_first=True) for _ in range(6)]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).to(device))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    inputs, steps = torch.randn(16, 128, 512, device=device), 20
+
+    def batch_of_steps() -> None:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (loss := model(inputs).square().mean()).backward()
+            optimizer.step()
+            dist.all_reduce(loss.detach())
+        torch.cuda.synchronize()
+
+    times = timeit.repeat(batch_of_steps, number=1, repeat=int(3 + 100 * seconds))
+    dist.destroy_process_group()
+    return {"step": min(times) / steps}
 
 
 def mismatch_and_carry_on(results: str) -> None:
@@ -59,9 +99,13 @@ def main(results: str, seconds: str, figure: str) -> None:
     if figure == "mismatch":
         mismatch_and_carry_on(results)
         return
-    idle = figure == "idle"
-    measured = supervisor_while_ranks_rest() if idle else call_on_a_backend_that_does_nothing(float(seconds))
-    if dist.get_rank() == 0:
+    measured = {
+        "idle": supervisor_while_ranks_rest,
+        "growth": growth_over_a_long_job,
+        "call": lambda: call_on_a_backend_that_does_nothing(float(seconds)),
+        "step": lambda: ddp_step_on_a_gpu(float(seconds)),
+    }[figure]()
+    if os.environ["RANK"] == "0":
         Path(results).write_text(json.dumps(measured))
 
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from commands import BenchError
+from commands import BenchError, output_of
 from python_contenders import launch
 from report import Ceiling
 
@@ -29,12 +29,27 @@ def _seconds_to_verdict_and_to_end() -> tuple[float, float]:
         return verdict.stat().st_mtime - provable, ended - provable
 
 
+def _gpu_step(launches: int, seconds: float) -> list[Ceiling]:
+    gpus = int(output_of([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]))
+    if gpus == 0:
+        print("There is no GPU, so the guard's cost to a GPU step is not measured.", file=sys.stderr)
+        return []
+    ranks = min(gpus, 2)
+    row = Ceiling(f"added to a DDP step on NCCL, against torchrun, {ranks} GPU(s)", "%", [], 0.5)
+    for number in range(launches):
+        order = ("Gloo", "instep")[:: -1 if number % 2 else 1]
+        times = {name: launch(name, ranks, ["step"], seconds, _SCRIPT)["step"] for name in order}
+        row.ours.append((times["instep"] / times["Gloo"] - 1) * 100)
+    return [row]
+
+
 def measure(launches: int, seconds: float) -> list[Ceiling]:
     call = Ceiling("added to a call, against torchrun, on a backend that does nothing", "µs", [], 3)
     verdict = Ceiling("from a mismatch to its verdict", "s", [], 0.5)
     gone = Ceiling("until all processes are gone, with a rank that swallows the error", "s", [], 3)
     cpu = Ceiling("an idle supervisor's CPU", "% of a core", [], 1)
     memory = Ceiling("an idle supervisor's memory", "MiB", [], 60)
+    growth = Ceiling("its growth, with the journals, over half a million calls", "MiB", [], 1)
     for _ in range(launches):
         stock, guarded = (launch(name, 1, ["call"], seconds, _SCRIPT)["call"] for name in ("Gloo", "instep"))
         call.ours.append((guarded - stock) * 1e6)
@@ -43,4 +58,5 @@ def measure(launches: int, seconds: float) -> list[Ceiling]:
         idle = launch("instep", 2, ["idle"], seconds, _SCRIPT)
         cpu.ours.append(idle["cpu"] * 100)
         memory.ours.append(idle["memory"] / 2**20)
-    return [call, verdict, gone, cpu, memory]
+        growth.ours.append(launch("instep", 2, ["growth"], seconds, _SCRIPT)["growth"] / 2**20)
+    return [call, *_gpu_step(launches, seconds), verdict, gone, cpu, memory, growth]
