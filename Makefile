@@ -55,6 +55,7 @@ test-python: develop ## the Python tests, such as ARGS="-k mismatch"
 
 test-slow: develop ## the Python tests that `make test` leaves out
 	@$(REQUIRE) git
+	@"$(PYTHON)" scripts/environment.py frameworks
 	$(IN_VENV) python -m pytest -m slow $(ARGS)
 
 test-arm: ## the NEON kernels, under emulation

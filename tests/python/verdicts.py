@@ -23,13 +23,13 @@ def marked_lines(script):
     }
 
 
-def check_verdict(result, script, kind, culprits):
+def check_verdict(result, script, kind, culprits, statuses=(1,)):
     assert result.verdict, result.stderr
     assert (result.verdict["kind"], result.verdict["culprits"]) == (kind, culprits), result.stderr
     for rank, line in marked_lines(script).items():
         found = result.verdict["ranks"][rank]
         assert (found["rank"], found["file"], found["line"]) == (rank, str(script), line), result.stderr
-    assert result.status == 1
+    assert result.status in statuses
     last_word = result.stderr[
         result.stderr.rindex("instep: " + result.verdict["summary"][:20]) :
     ].splitlines()
