@@ -180,6 +180,18 @@ def test_barriers_that_wait_for_each_other_are_proof(world):
 @any_backend
 @program("""
     start()
+    groups = [impatient_group(), impatient_group()]
+    dist.all_reduce(values := ones(), group=groups[rank])  # rank 0 waits here  # rank 1 waits here
+    values.sum().item()
+""")
+def test_other_calls_that_wait_for_each_other_get_a_notice_and_then_the_timeout(world):
+    world.check_verdict("mismatch", [])
+    assert [notice["summary"] for notice in world.notices] == ["ranks 0 and 1 wait for each other"]
+
+
+@any_backend
+@program("""
+    start()
     first, second = [impatient_group(), impatient_group()][:: 1 - 2 * rank]
     dist.all_reduce(values := ones(), group=first)
     dist.all_reduce(values, group=second)

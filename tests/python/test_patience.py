@@ -98,6 +98,19 @@ def test_timeout_that_the_user_gave_new_group_is_kept(world):
     assert "timed out" in world.output
 
 
+@program("""
+    dist.destroy_process_group()
+    shorten_default_timeout(500)
+    unguarded = dist.init_process_group.__wrapped__
+    (unguarded if rank == 1 else dist.init_process_group)("gloo", f"{place}-2", rank=rank, world_size=2)
+    for made in dist.group.WORLD, dist.new_group([0, 1]):
+        assert made._get_backend(torch.device("cpu")).options._timeout.total_seconds() == 500
+        dist.barrier(made)
+""")
+def test_gloo_keeps_its_timer_where_a_member_is_out_of_sight(world):
+    world.check_healthy()
+
+
 def test_working_rank_is_waited_for_in_init_process_group_and_the_store_gets_its_timer_back(instep, script):
     path = script("""
         import datetime, os, time, torch.distributed as dist

@@ -27,7 +27,7 @@ class Timers:
         names = _torch.backend_names(c10d, backend)
         nccl = {name for name in names if name.startswith("nccl")}
         ours = not os.environ.get(OBSERVE_VARIABLE) and not _torch.wraps_backends(c10d)
-        self.watches_nccl = ours and bool(nccl) and not _program_handles_nccl_errors()
+        self.watches_nccl = ours and bool(nccl) and not (_torch.is_rocm() or _program_handles_nccl_errors())
         known = {"gloo"} | (nccl if self.watches_nccl else set())
         self._lifted = ours and not self.chosen and names <= known
 

@@ -1,6 +1,7 @@
 """Every use of torch's private Python names, and the differences between its versions."""
 
 import os
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from types import ModuleType
@@ -44,6 +45,11 @@ def backend_names(c10d: ModuleType, backend: Any) -> set[str]:
 
 def wraps_backends(c10d: ModuleType) -> bool:
     return bool(c10d.get_debug_level() == c10d.DebugLevel.DETAIL)
+
+
+def is_rocm() -> bool:
+    """There the guard cannot read a device's events without risk to a graph that is being captured."""
+    return sys.modules["torch"].version.hip is not None
 
 
 def default_store(c10d: ModuleType) -> Any:

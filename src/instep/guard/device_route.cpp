@@ -91,6 +91,7 @@ void run_on_nccl(const WatchedCall& watched, const journal::Record& record, cons
   DeviceWatch::Call& made = last_device_call = record;
   made.group = watched.group->id;
   made.subject = watched.serial;
+  made.blocking = !call.async || record.origin == journal::Origin::ddp_gradients;
   made.thread = journal::this_thread_id();
   if (!device) {
     return pass_on();

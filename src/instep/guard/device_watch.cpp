@@ -5,6 +5,8 @@
 namespace instep::guard {
 namespace {
 
+constexpr auto kSuccess = static_cast<std::int64_t>(c10d::WorkResult::SUCCESS);
+
 const c10::impl::DeviceGuardImplInterface& driver_of(const c10::Stream& stream) {
   return *c10::impl::getDeviceGuardImpl(stream.device_type());
 }
@@ -73,7 +75,7 @@ std::vector<DeviceWatch::Call> DeviceWatch::unfinished() {
     if (!result.completed()) {
       return promised.result.use_count() == 1;  // nobody is left to complete it
     }
-    if (!failed_ && (result.hasError() || result.constValue().toInt() != 0)) {
+    if (!failed_ && (result.hasError() || result.constValue() != c10::IValue(kSuccess))) {
       failed_ = promised.call;
     }
     return true;

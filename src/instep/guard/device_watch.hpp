@@ -12,7 +12,8 @@ namespace instep::guard {
 
 class DeviceWatch {
  public:
-  // `call` is the call's record, with its serial as the subject.
+  // `call` is the call's record, with its serial as the subject. It is `blocking` if its rank's stream waits
+  // for it.
   using Call = journal::Record;
 
   DeviceWatch(std::shared_ptr<rank::Group> group, c10::intrusive_ptr<c10d::Backend> backend)

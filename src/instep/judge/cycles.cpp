@@ -229,12 +229,15 @@ std::optional<Cycle> find_cycle(const Scene& scene) {
     return std::nullopt;
   }
   Time since = Time::min();
-  std::set<Rank> main_thread_waits;
+  std::set<Rank> held_up;  // in the main thread, or on the device's stream
+  bool stream_waits = false;
   for (const Need& need : scene.needs) {
     if (stuck.contains(need.rank) && scene.stands(need)) {
       since = std::max(since, need.since);
-      if (need.asleep && need.thread == scene.facts(need.rank)->pid) {
-        main_thread_waits.insert(need.rank);
+      const bool on_stream = need.on_device && need.group->unfinished.at(need.rank).record.blocking;
+      stream_waits |= on_stream;
+      if (on_stream || (need.asleep && need.thread == scene.facts(need.rank)->pid)) {
+        held_up.insert(need.rank);
       }
     }
   }
@@ -249,7 +252,7 @@ std::optional<Cycle> find_cycle(const Scene& scene) {
   // Threads that only listen, beside main threads that work, are no cause for alarm.
   return Cycle{.finding = {verdict, since + kGrace},
                .proof = doubt.empty(),
-               .suspicious = asleep && main_thread_waits == stuck};
+               .suspicious = (asleep || stream_waits) && held_up == stuck};
 }
 
 }  // namespace instep::judge

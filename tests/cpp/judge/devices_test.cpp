@@ -29,6 +29,15 @@ TEST(Devices, BarriersThatWaitForEachOtherAreProof) {
   EXPECT_EQ(play(2, "group 0,1;" + first + second + "0,1 works; +1s"), "mismatch");
 }
 
+TEST(Devices, StreamsThatWaitForEachOtherGetANoticeAtOnceAndAsynchronousCallsDoNot) {
+  const auto cycle = [](const std::string& form) {
+    return play(2, "group 0,1; 0 reduce device" + form + "; 0 lags; 1 reduce device in=1" + form +
+                       "; 1 lags in=1; +300ms");
+  };
+  EXPECT_EQ(cycle(""), "notice of mismatch");
+  EXPECT_EQ(cycle(" async"), "none");
+}
+
 TEST(Devices, ACallThatHasFinishedIsForgotten) {
   EXPECT_EQ(play(2, "0,1 all_reduce device; 0,1 lags; +5s; 0,1 catches_up; +999min"), "none");
 }

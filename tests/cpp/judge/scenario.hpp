@@ -170,7 +170,9 @@ class Scenario : public Host {
     } else if (verb == "works" || verb == "idles") {
       facts[rank].working = verb == "works";
     } else {
-      record.subject = last_call_[thread] = write(rank, last_record_[thread] = call(record, verb));
+      Record made = last_record_[thread] = call(record, verb);
+      made.blocking |= has("device");  // a device's waits are out of sight
+      record.subject = last_call_[thread] = write(rank, made);
       if (!has("async") && !has("device") && value("gradients") == 0) {
         note({Type::wait_began});
       }

@@ -78,6 +78,12 @@ TEST(Stalls, ARankThatHasNotJoinedIsAbsent) {
   EXPECT_EQ(job.said().ranks[1].doing, "has not joined");
 }
 
+TEST(Stalls, AGroupThatIsMadeWithARankOnAnotherHostHasATimeoutButNoCulprit) {
+  Scenario job(2, kGroupTimeout, 1);
+  job.known[1] = nullptr;
+  EXPECT_EQ(job.play("0 new_group; +30min"), "stalled");
+}
+
 TEST(Stalls, AStuckLoaderWorkerIsNamed) {
   Scenario job(2);
   job.facts[1].threads[0].stack.push_back({"/lib/torch/utils/data/dataloader.py", "_try_get_data", 1});
