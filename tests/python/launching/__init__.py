@@ -1,0 +1,1 @@
+"""Tests of how jobs start, start again and end."""
