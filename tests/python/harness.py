@@ -11,7 +11,7 @@ import tempfile
 import textwrap
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -46,6 +46,7 @@ class Running:
         *args: object,
         env: Variables | None = None,
         cwd: Path | None = None,
+        program: Sequence[str] = ("-m", "instep"),
         **popen: Any,
     ) -> None:
         self._mark = uuid.uuid4().hex
@@ -58,7 +59,7 @@ class Running:
         with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
             defaults = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "instep", *map(str, args)],
+                [sys.executable, *program, *map(str, args)],
                 env=variables,
                 cwd=cwd or tmp_path,
                 start_new_session=True,

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import tempfile
 from collections.abc import Callable, Sequence
 
 from instep._core import Keeper
@@ -13,13 +12,10 @@ from instep.launch._messages import say
 def under_keeper(signals: Sequence[int], supervise: Callable[[Keeper, str], int], owner: int = 0) -> int:
     """Calls `supervise` in a child, and returns its status once nothing of the job is left.
 
-    `supervise` also gets a folder that is removed however the job ends, or "" if none can be made.
+    `supervise` also gets the path of a folder that ranks may make, and that goes however the job ends.
     """
     keeper = Keeper(signals)
-    try:
-        scratch = tempfile.mkdtemp(prefix="instep-")
-    except OSError:
-        scratch = ""
+    scratch = os.path.abspath(os.path.join(os.environ.get("TMPDIR") or "/tmp", f"instep-{os.urandom(4).hex()}"))
     supervisor = os.fork()
     if supervisor == 0:
         status = 1

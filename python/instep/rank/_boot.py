@@ -27,7 +27,7 @@ def start() -> None:
     _started = True
     _importer.install()
     hook_torch()
-    _imports.after_import("multiprocessing.process", _use_scratch_folder)
+    _imports.after_import("multiprocessing.util", _use_scratch_folder)
     seed, record = os.environ.pop(SEED_VARIABLE, ""), os.environ.pop(RECORD_VARIABLE, "")
     # The socket's name holds the supervisor's pid. Its own children are ranks even before they import torch.
     if os.environ[SUPERVISOR_VARIABLE].startswith(f"instep-{os.getppid()}-"):
@@ -55,7 +55,16 @@ def _install(c10d: ModuleType) -> None:
     _groups.install(c10d)
 
 
-def _use_scratch_folder(process: ModuleType) -> None:
+def _use_scratch_folder(util: ModuleType) -> None:
     """A process that is killed would leave the folder that multiprocessing makes for its sockets."""
-    if os.access(scratch := os.environ.get(SCRATCH_VARIABLE, ""), os.W_OK):
-        process.current_process()._config.setdefault("tempdir", scratch)
+    stock, scratch = util.get_temp_dir, os.environ.get(SCRATCH_VARIABLE, "")
+
+    def get_temp_dir() -> str:
+        try:
+            os.makedirs(scratch, 0o700, exist_ok=True)
+            is_ours = os.lstat(scratch).st_uid == os.geteuid()
+        except OSError:
+            is_ours = False
+        return scratch if is_ours else str(stock())
+
+    util.get_temp_dir = get_temp_dir  # type: ignore[attr-defined]

@@ -41,6 +41,8 @@ class Reporter:
         self._plan = plan
         self._supervisor = supervisor
         self._on_launch = on_launch
+        # Not a method, since a cycle would keep the supervisor's threads and descriptors after its job.
+        self._say = lambda text: supervisor.say(os.fsencode(f"instep: {text}\n"))
         self._disk = Disk(plan.run_dir, self._say)
         self._lines = SourceLines(plan.source)
         self._verdict: Verdict | None = None
@@ -141,9 +143,6 @@ class Reporter:
             os.fsencode(shorten(file)),
             lines.get((file, line), "").encode(errors="replace"),
         )
-
-    def _say(self, text: str) -> None:
-        self._supervisor.say(os.fsencode(f"instep: {text}\n"))
 
     def _log(self, event: str, /, **fields: Any) -> None:
         self._disk.append(EVENTS_FILE, json.dumps({"time": time.time(), "event": event} | fields) + "\n")

@@ -67,8 +67,7 @@ class _Host:
             except LaunchError as error:
                 answer = {"refused": str(error), "status": error.status}
             _use_streams({1: None, 2: None})
-            for left in os.scandir(self._scratch) if os.path.isdir(self._scratch) else ():
-                shutil.rmtree(left) if left.is_dir(follow_symlinks=False) else os.unlink(left)
+            shutil.rmtree(self._scratch, ignore_errors=True)
             _wire.send(self._link, answer)
         return 0
 

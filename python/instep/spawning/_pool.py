@@ -98,7 +98,7 @@ def _inheritance(several_ranks: bool) -> object:
     )
 
 
-def _close_idle() -> None:
+def close_idle() -> None:
     while _idle:
         _idle.pop().close()
 
@@ -114,5 +114,5 @@ def _forget() -> None:
     _idle.clear()
 
 
-atexit.register(_close_idle)
+atexit.register(close_idle)
 os.register_at_fork(after_in_child=_forget)

@@ -3,22 +3,26 @@
 import atexit
 import ctypes
 import gc
+import itertools
 import multiprocessing.spawn
 import os
 import pickle
 import sys
 import threading
+import weakref
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from instep.rank import _ending, _link
 from instep.source._libraries import is_library
 from instep.spawning import _parcels, _wire
 
+_LASTING = (ModuleType, type, FunctionType, BuiltinFunctionType, str, int, float)
 _libc = ctypes.CDLL(None)
 
 
 def run_rank(address: str) -> NoReturn:
-    pid, status = os.getpid(), 0
+    pid, status, inherited = os.getpid(), 0, len(sys.modules)
     namespaces: list[dict[str, Any]] = []
     try:
         _call(address, namespaces)
@@ -30,7 +34,9 @@ def run_rank(address: str) -> NoReturn:
         sys.last_traceback = error.__traceback__ = _link.without_launcher(error.__traceback__)
         sys.excepthook(type(error), error, error.__traceback__)
     if os.getpid() == pid:
-        _shut_down(namespaces)
+        # Newer modules come last. Merely looking at the warm parent's would copy their pages.
+        modules = [sys.modules["__main__"], *itertools.islice(reversed(sys.modules.values()), max(len(sys.modules) - inherited, 0))]
+        _shut_down([*namespaces, *(getattr(module, "__dict__", {}) for module in modules)])
     os._exit(status)
 
 
@@ -74,15 +80,20 @@ def _status_of(exiting: SystemExit) -> int:
 def _shut_down(namespaces: list[dict[str, Any]]) -> None:
     """Python's shutdown, except that installed modules are not taken apart, which is slow."""
     threading._shutdown()  # type: ignore[attr-defined]
+    for finalizer, registered in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        if getattr(registered.func, "__module__", "") == "torch.library":
+            finalizer.atexit = False  # it only takes operators out of the dispatcher
     atexit._run_exitfuncs()
     # Daemon threads must not trip over what is cleared.
     threading.excepthook = lambda _: None
     sys.setswitchinterval(1000)
     _ending.flush_files()
-    modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-    for namespace in (*namespaces, *modules):
+    for namespace in namespaces:
         if isinstance(file := namespace.get("__file__"), str) and not is_library(file):
-            namespace.update(dict.fromkeys(name for name in namespace if not name.startswith("__")))
+            # The newest first, since its finalizer may use the older ones.
+            for name in reversed(list(namespace)):
+                if not name.startswith("__") and not issubclass(type(namespace.get(name)), _LASTING):
+                    namespace[name] = None
     gc.collect()
     _ending.flush_files()
     _libc.fflush(None)

@@ -86,6 +86,7 @@ void Supervisor::turn() {
   }
   reap();
   if (keeper_.gone()) {
+    attempt_.reset();  // so that no janitor waits for our answer
     kill_descendants({});
     alerts_.expire_all();
     end(128 + SIGKILL);

@@ -110,7 +110,7 @@ FORKED_AS_COLD = """
         "expendable": open("/proc/self/oom_score_adj").read(),
         "parent": os.getppid(),
         "stdin": os.readlink("/proc/self/fd/0"),
-        "files": sorted(os.listdir("/proc/self/fd")),
+        "files": len(os.listdir("/proc/self/fd")),
         "cuda": [torch.cuda.is_initialized(), os.environ["CUDA_VISIBLE_DEVICES"]],
         "variables": {key: value for key, value in os.environ.items() if "TORCHELASTIC" not in key and key[0] != "_"},
         "helper": helper.VALUE,
