@@ -15,6 +15,7 @@ import cpp_contenders
 import frozen_source
 import machine
 import python_contenders
+import starting
 import supervision
 from commands import BenchError
 from report import CpuShare, Speedup, Table, markdown, size_name
@@ -73,7 +74,7 @@ PYTHON_SECTIONS = {
         kind=CpuShare,
     ),
 }
-SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision", "source"]
+SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision", "starting", "source"]
 
 
 def in_turns(contenders: Iterable[str], launches: int, what: str) -> Iterator[str]:
@@ -144,6 +145,8 @@ def main() -> int:
         tables[CPP_TITLE] = measure_cpp(arguments.launches * CPP_LAUNCHES, arguments.seconds / CPP_LAUNCHES)
     if "supervision" in arguments.sections:
         tables[supervision.TITLE] = supervision.measure(*effort)
+    if "starting" in arguments.sections:
+        tables[starting.TITLE] = starting.measure(arguments.launches)
     if "source" in arguments.sections:
         tables[frozen_source.TITLE] = frozen_source.measure(arguments.launches)
 

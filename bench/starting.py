@@ -19,7 +19,10 @@ _TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127
 def _figure(launcher: list[str], name: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.json")
-        output_of([sys.executable, *launcher, _SCRIPT, results, name], {"XDG_STATE_HOME": folder, "OMP_NUM_THREADS": "1"})
+        output_of(
+            [sys.executable, *launcher, _SCRIPT, results, name],
+            {"XDG_STATE_HOME": folder, "OMP_NUM_THREADS": "1"},
+        )
         return json.loads(results.read_text())
 
 

@@ -15,7 +15,9 @@ def under_keeper(signals: Sequence[int], supervise: Callable[[Keeper, str], int]
     `supervise` also gets the path of a folder that ranks may make, and that goes however the job ends.
     """
     keeper = Keeper(signals)
-    scratch = os.path.abspath(os.path.join(os.environ.get("TMPDIR") or "/tmp", f"instep-{os.urandom(4).hex()}"))
+    scratch = os.path.abspath(
+        os.path.join(os.environ.get("TMPDIR") or "/tmp", f"instep-{os.urandom(4).hex()}")
+    )
     supervisor = os.fork()
     if supervisor == 0:
         status = 1

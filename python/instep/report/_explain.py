@@ -31,6 +31,8 @@ def _account(run_dir: Path) -> Iterator[str]:
         yield evidence["text"]
         for rank in evidence["ranks"]:
             yield from _rank_account(rank)
+    if (run_dir / VERDICT_FILE).exists() and _last_event(run_dir).get("status") == 0:
+        yield "The job went on after this verdict, and ended with status 0."
     yield f"Run directory: {run_dir}"
     for log in sorted(run_dir.glob("logs/**/*.log")):
         yield f"  {log.relative_to(run_dir)}"
@@ -51,10 +53,14 @@ def _rank_account(rank: dict[str, Any]) -> Iterator[str]:
             yield ""
 
 
-def _state_of(run_dir: Path) -> str:
+def _last_event(run_dir: Path) -> dict[str, Any]:
     path = run_dir / EVENTS_FILE
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # the last may be half written
-    last = json.loads(lines[-1]) if lines else {}
+    return dict(json.loads(lines[-1])) if lines else {}
+
+
+def _state_of(run_dir: Path) -> str:
+    last = _last_event(run_dir)
     if last.get("event") == "ended":
         return f"It ended with status {last['status']}."
     return "It is still running, or its supervisor was killed."

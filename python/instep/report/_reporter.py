@@ -42,7 +42,7 @@ class Reporter:
         self._supervisor = supervisor
         self._on_launch = on_launch
         # Not a method, since a cycle would keep the supervisor's threads and descriptors after its job.
-        self._say = lambda text: supervisor.say(os.fsencode(f"instep: {text}\n"))
+        self._say = functools.partial(_say, supervisor)
         self._disk = Disk(plan.run_dir, self._say)
         self._lines = SourceLines(plan.source)
         self._verdict: Verdict | None = None
@@ -146,3 +146,7 @@ class Reporter:
 
     def _log(self, event: str, /, **fields: Any) -> None:
         self._disk.append(EVENTS_FILE, json.dumps({"time": time.time(), "event": event} | fields) + "\n")
+
+
+def _say(supervisor: Supervisor, text: str) -> None:
+    supervisor.say(os.fsencode(f"instep: {text}\n"))

@@ -37,11 +37,11 @@ class JobFailed(RuntimeError):
 class SpawnedJob(Generic[T]):
     """What `spawn(..., join=False)` returns."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, daemon: bool) -> None:
         self._exchange = exchange
         self._outcome: Future[list[T]] = Future()
         self._launched = threading.Event()
-        threading.Thread(target=self._follow, name="instep.spawn").start()
+        threading.Thread(target=self._follow, name="instep.spawn", daemon=daemon).start()
 
     def pids(self) -> list[int]:
         self._launched.wait()
@@ -102,8 +102,8 @@ def spawn(
     """Runs `fn(rank, *args)` in `nprocs` supervised processes, and returns their results in rank order.
 
     The ranks get torchrun's variables, with a free port. `options` are flags of `instep run`, such as
-    `max_restarts=2` or `no_warm=True`. As in `mp.spawn`, `start_method` changes nothing; nor does `daemon`,
-    since ranks never outlive their caller. Raises `JobFailed`.
+    `max_restarts=2` or `no_warm=True`. As in `mp.spawn`, `start_method` changes nothing. With `daemon`,
+    the caller's exit does not wait for a job that it has not joined. Raises `JobFailed`.
     """
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise RuntimeError(
@@ -119,7 +119,7 @@ def spawn(
         )
     _check("nprocs", _ranks.SIZE, str(operator.index(nprocs)))
     exchange = Exchange(fn, tuple(args), int(nprocs), _flags(options))
-    return _results(*exchange.wait()) if join else SpawnedJob(exchange)
+    return _results(*exchange.wait()) if join else SpawnedJob(exchange, daemon)
 
 
 def _flags(options: dict[str, object]) -> list[str]:

@@ -66,34 +66,37 @@ class Exchange:
                     return {"status": 1}, []
             return answer, [_result_in(file.fileno()) for file in self._results if answer["status"] == 0]
 
-    def interrupt(self) -> None:
-        if self._supervisor:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._supervisor, signal.SIGINT)
-
     def _try(self, host: _pool.Host, on_launch: Callable[[], None]) -> dict[str, Any] | None:
-        answer = None
+        """None if the host has died."""
+        answer, interruption = None, None
         try:
             with contextlib.suppress(ConnectionError):
                 _wire.send(host.link, self._request, [stream.hosts_end for stream in self._streams])
-            interruption = None
-            while True:
-                try:
-                    answer = self._follow(host, on_launch)
-                    break
-                except KeyboardInterrupt as error:
-                    if not self._supervisor:
-                        raise
-                    interruption = error
-                    self.interrupt()
-            if interruption:
-                raise interruption
-            return answer
+            try:
+                answer = self._follow(host, on_launch)
+            except KeyboardInterrupt as first:
+                if not self._supervisor:
+                    raise
+                interruption = first
+                self._signal(signal.SIGINT)
+                answer = self._follow(host, on_launch)
+        except BaseException:
+            self._signal(signal.SIGKILL)  # its keeper clears up
+            host.process.terminate()  # it may still be compiling the guard
+            raise
         finally:
             if answer is None or answer.get("stale"):
-                host.close(kill=answer is None)
+                host.close()
             else:
                 _pool.give_back(host)
+        if interruption:
+            raise interruption
+        return answer
+
+    def _signal(self, number: int) -> None:
+        if self._supervisor:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._supervisor, number)
 
     def _follow(self, host: _pool.Host, on_launch: Callable[[], None]) -> dict[str, Any] | None:
         with contextlib.ExitStack() as ranks:

@@ -53,6 +53,7 @@ class _Host:
         self._keeper = keeper
         self._scratch = scratch
         self._warmth: Warmth | None = None
+        self._forking_works = True
         self._environment = without_late_variables(os.environ)
 
     def serve(self) -> int:
@@ -89,7 +90,7 @@ class _Host:
             if plan.may_fork and self._warmth is None:
                 self._warmth = Warmth(plan)
                 self._warmth.parent.start()  # from this thread, which outlives each job's
-            warmth = self._warmth if plan.may_fork else None
+            warmth = self._warmth if plan.may_fork and self._forking_works else None
             outcome = run(plan, self._keeper, self._scratch, warmth, self._tell_pids)
         verdict = outcome.verdict
         return {
@@ -98,8 +99,14 @@ class _Host:
             "verdict": verdict and verdict.fields,
             "text": verdict and verdict.text.decode(errors="replace"),
             "traceback": verdict and verdict.traceback[-_MOST_TRACEBACK:],
-            "stale": warmth is not None and (warmth.parent.ended or _record.is_stale(warmth.record)),
+            "stale": warmth is not None and self._needs_new_parent(warmth),
         }
+
+    def _needs_new_parent(self, warmth: Warmth) -> bool:
+        if warmth.parent.ended:
+            self._forking_works = not _record.has_mark(warmth.record, _record.UNUSABLE)
+            return self._forking_works
+        return _record.has_mark(warmth.record, _record.STALE)
 
     def _tell_pids(self, pids: list[int]) -> None:
         _wire.send(self._link, {"pids": pids})

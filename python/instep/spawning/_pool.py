@@ -34,11 +34,9 @@ class Host:
         _all.add(self)
         _wire.send(self.link, {"caller": os.getpid(), "path": search_path()})
 
-    def close(self, *, kill: bool = False) -> None:
+    def close(self) -> None:
         """Returns once its processes are gone."""
         _all.discard(self)
-        if kill:
-            self.process.terminate()
         with contextlib.suppress(OSError):
             self.link.shutdown(socket.SHUT_RDWR)  # a forked child may hold a copy
         self.link.close()

@@ -35,7 +35,10 @@ def run_rank(address: str) -> NoReturn:
         sys.excepthook(type(error), error, error.__traceback__)
     if os.getpid() == pid:
         # Newer modules come last. Merely looking at the warm parent's would copy their pages.
-        modules = [sys.modules["__main__"], *itertools.islice(reversed(sys.modules.values()), max(len(sys.modules) - inherited, 0))]
+        modules = [
+            sys.modules["__main__"],
+            *itertools.islice(reversed(sys.modules.values()), max(len(sys.modules) - inherited, 0)),
+        ]
         _shut_down([*namespaces, *(getattr(module, "__dict__", {}) for module in modules)])
     os._exit(status)
 

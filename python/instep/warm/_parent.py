@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from instep import _core
 from instep.rank import _boot, _link
-from instep.warm import ENTRY, _child
+from instep.warm import ENTRY, _child, _record
 from instep.warm._preload import Preloader, Unusable
 
 _SECONDS_BETWEEN_READS = 0.1
@@ -29,7 +29,9 @@ def serve(record: str, left_out: list[str]) -> Callable[[], None]:
 
     def start_over(module: str) -> NoReturn:
         if len(left_out) == _MOST_LEFT_OUT:
-            _refuse(link, f"{module} and {len(left_out)} other modules cannot be imported ahead of time")
+            _refuse(
+                link, record, f"{module} and {len(left_out)} other modules cannot be imported ahead of time"
+            )
         os.dup2(link.fileno(), 0)
         os.chdir(folder)
         arguments = ["-u", ENTRY, record, " ".join([*left_out, module]), *sys.orig_argv[5:]]
@@ -42,7 +44,7 @@ def serve(record: str, left_out: list[str]) -> Callable[[], None]:
         try:
             request, streams = _next_request(link, preloader)
         except Unusable as error:
-            _refuse(link, str(error))
+            _refuse(link, record, str(error))
         if not streams:
             link.send(_readiness(preloader))
         elif _core.fork_for(supervisor):
@@ -79,8 +81,9 @@ def _readiness(preloader: Preloader) -> bytes:
     return b"yes"
 
 
-def _refuse(link: socket.socket, reason: str) -> NoReturn:
+def _refuse(link: socket.socket, record: str, reason: str) -> NoReturn:
     """Gives torch's memory back, and keeps the answer for when it is asked for."""
+    _record.append(record, _record.UNUSABLE)
     os.dup2(link.fileno(), 0)
     answer = "import os, sys; os.read(0, 64) and os.write(0, os.fsencode(sys.argv[1])) and os.read(0, 64)"
     os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", answer, f"no:{reason}"])

@@ -2,13 +2,16 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from types import FrameType, ModuleType
 
 from instep.rank import _imports
 from instep.source._libraries import is_library
 from instep.warm import differences, without_late_variables
 
-STALE = "!stale"  # in a module's place: a forked rank found that the record no longer fits
+# In a module's place.
+STALE = "!stale"  # the record no longer fits, and a new one may
+UNUSABLE = "!unusable"  # no warm parent can follow it
 
 # These take longest, so they are recorded even when they are part of an import that cannot be done ahead.
 _SLOW = ("torch", "torch._dynamo")
@@ -24,8 +27,9 @@ def start(path: str) -> None:
     def note(module: str) -> None:
         if os.getpid() != pid or module in known:
             return
-        container = _enclosing_import(sys._getframe(1))
-        if not container or module in _SLOW:
+        enclosing = _enclosing_imports(sys._getframe(1))
+        if module in _SLOW or not any(enclosing):
+            container = ["", *enclosing][-1]
             changes = differences(at_start, without_late_variables(os.environ))
             append(path, module, container, changes, [entry for entry in sys.path if type(entry) is str])
 
@@ -56,17 +60,15 @@ def append(path: str, *fields: object) -> None:
         pass  # later ranks start cold
 
 
-def is_stale(path: str) -> bool:
+def has_mark(path: str, mark: str) -> bool:
     with open(path, "rb") as record:
-        return f"({STALE!a},)\n".encode() in record.read()
+        return f"({mark!a},)\n".encode() in record.read()
 
 
-def _enclosing_import(frame: FrameType | None) -> str:
-    """The outermost installed module that is being imported, if any."""
-    found = ""
+def _enclosing_imports(frame: FrameType | None) -> Iterator[str]:
+    """The installed modules that are being imported, from the innermost."""
     while frame is not None:
         if frame.f_code.co_name == "<module>" and is_library(frame.f_code.co_filename):
-            name = frame.f_globals.get("__name__", "")
-            found = found if name == "__main__" else name
+            name = frame.f_globals.get("__name__", "__main__")
+            yield from () if name == "__main__" else (name,)
         frame = frame.f_back
-    return found

@@ -69,7 +69,7 @@ void Attempt::launch(int number, WarmParent* warm, pid_t group) {
   };
   for (const Command& pattern : settings_.commands) {
     const Command command = for_attempt(pattern, number, registry_.socket_name());
-    os::Program program{.argv = command.argv, .environment = command.environment};
+    os::Program program{.argv = command.argv, .environment = command.environment, .expendable = true};
     if (settings_.watch) {
       program.group = group;
       registry_.add_launched(os::start(program), std::nullopt);
@@ -79,7 +79,7 @@ void Attempt::launch(int number, WarmParent* warm, pid_t group) {
     const os::Descriptor err = relay_.open(Stream::err, command.err);
     program.out = out.get();
     program.err = err.get();
-    program.own_session = program.expendable = true;
+    program.own_session = true;
     registry_.add_launched(start(program), static_cast<Rank>(registry_.launched.size()));
   }
   // Each attempt has a store of its own, so that no rank finds the address of a dead one. Its socket

@@ -86,16 +86,18 @@ int Keeper::keep(pid_t supervisor, pid_t owner) {
 }
 
 void Keeper::suspend(const Signal& signal) {
-  // Those in our process group have had the terminal's signal, and may have handlers for it.
   std::vector<std::pair<pid_t, os::Descriptor>> suspended;
   for (const pid_t pid : os::descendants_of(getpid(), strangers_)) {
-    const bool ours = getpgid(pid) == group_;
-    if (!ours || !signal.from_terminal) {
-      const auto& [target, handle] = suspended.emplace_back(pid, os::open_process(pid));
-      os::send_signal(target, handle, ours ? signal.number : SIGSTOP);
+    const os::Descriptor& handle = suspended.emplace_back(pid, os::open_process(pid)).second;
+    // Those in our process group have had the terminal's signal, and may have handlers for it.
+    if (const bool ours = getpgid(pid) == group_; !ours || !signal.from_terminal) {
+      os::send_signal(pid, handle, ours ? signal.number : SIGSTOP);
     }
   }
-  stop_self(signal.number);
+  // A session's leader has no shell above it to resume it.
+  if (getsid(0) != getpid()) {
+    stop_self(signal.number);
+  }
   // The supervisor is last, so that it sees no rank standing still.
   for (auto entry = suspended.rbegin(); entry != suspended.rend(); ++entry) {
     os::send_signal(entry->first, entry->second, SIGCONT);

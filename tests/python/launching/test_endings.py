@@ -5,25 +5,31 @@ from pathlib import Path
 
 from launching.events import events_of
 
-START = "import atexit, multiprocessing, os, queue, subprocess, sys, threading, time"
+START = (
+    "import atexit, multiprocessing, os, queue, subprocess, sys, threading, time; "
+    "from concurrent.futures import ThreadPoolExecutor; from threading import Thread"
+)
 
 # Each is one rank's program: the line that is named, and its status.
 HELD_FOR_GOOD = {
-    "queue": ("threading.Thread(target=lambda: queue.Queue().get(), name='reader').start()", 0),
-    "status": ("threading.Thread(target=lambda: threading.Event().wait()).start(); raise SystemExit(7)", 7),
-    "pool": ("__import__('concurrent.futures').futures.ThreadPoolExecutor().submit(lambda: queue.SimpleQueue().get())", 0),
+    "queue": ("Thread(target=lambda: queue.Queue().get(), name='reader').start()", 0),
+    "status": ("Thread(target=lambda: threading.Event().wait()).start(); raise SystemExit(7)", 7),
+    "pool": (
+        "ThreadPoolExecutor().submit(lambda: queue.SimpleQueue().get())",
+        0,
+    ),
     "child": ("multiprocessing.Process(target=lambda q=multiprocessing.Queue(): q.get()).start()", 0),
     "handler": ("atexit.register(lambda: threading.Event().wait())", 0),
 }
 
 STILL_AT_WORK = {
-    "sleeping": "threading.Thread(target=upload).start()",
-    "timed": "threading.Thread(target=lambda: (threading.Event().wait(5), done())).start()",
+    "sleeping": "Thread(target=upload).start()",
+    "timed": "Thread(target=lambda: (threading.Event().wait(5), done())).start()",
     "child": "multiprocessing.Process(target=upload).start()",
-    "awaited daemon": "(it := threading.Thread(target=upload, daemon=True)).start(); atexit.register(it.join)",
-    "subprocess": "threading.Thread(target=lambda: (subprocess.check_output(['sleep', '5']), done())).start()",
+    "awaited daemon": "(it := Thread(target=upload, daemon=True)).start(); atexit.register(it.join)",
+    "subprocess": "Thread(target=lambda: (subprocess.check_output(['sleep', '5']), done())).start()",
     "command in a handler": "atexit.register(lambda: (subprocess.call(['sleep', '5']), done()))",
-    "trickle": "threading.Thread(target=drip, daemon=True).start(); threading.Thread(target=drink).start()",
+    "trickle": "Thread(target=drip, daemon=True).start(); Thread(target=drink).start()",
 }
 WORK = """
 items = queue.Queue()
@@ -46,7 +52,8 @@ def drink():
 def test_what_would_hold_a_rank_for_ever_is_named_and_left_behind(start_instep, script, tmp_path):
     runs = {}
     for name, (line, _) in HELD_FOR_GOOD.items():
-        before = f"{START}; log = open('{name}.txt', 'w'); log.write('kept'); atexit.register(print, 'exit handler')"
+        before = f"{START}; log = open('{name}.txt', 'w'); log.write('kept'); "
+        before += "atexit.register(print, 'exit handler')"
         runs[name] = start_instep("run", script(f"{before}\n{line}", f"{name}_holds.py"))
     for name, (_, status) in HELD_FOR_GOOD.items():
         result = runs[name].wait()
@@ -56,7 +63,7 @@ def test_what_would_hold_a_rank_for_ever_is_named_and_left_behind(start_instep, 
         assert [ended["how"] for ended in events_of(result.run_dir, "rank_ended")] == [f"status {status}"]
         assert (result.stdout, (tmp_path / f"{name}.txt").read_text()) == ("exit handler\n", "kept")
         assert "Traceback" not in result.stderr and "Exception" not in result.stderr
-        assert name != "queue" or "thread 'reader' is blocked  queue_holds.py:2  threading.Thread(" in result.stderr
+        assert name != "queue" or "thread 'reader' is blocked  queue_holds.py:2  Thread(" in result.stderr
 
 
 def test_what_may_still_have_work_to_do_is_waited_for(start_instep, script):
@@ -70,7 +77,7 @@ def test_what_may_still_have_work_to_do_is_waited_for(start_instep, script):
 
 
 def test_any_other_hang_gets_a_notice_and_then_the_stall_timeout(instep, script):
-    train = script(f"{START}\nthreading.Thread(target=lambda: time.sleep(600)).start()")
+    train = script(f"{START}\nThread(target=lambda: time.sleep(600)).start()")
     result = instep("run", "--stall-notice", 0.5, "--stall-timeout", 2, train)
     assert (result.status, result.verdict["kind"], result.verdict["culprits"]) == (1, "stalled", [0])
     assert result.verdict["ranks"][0]["line"] == 2
@@ -80,8 +87,12 @@ def test_any_other_hang_gets_a_notice_and_then_the_stall_timeout(instep, script)
 def test_sweep_whose_workers_are_held_by_a_feeding_thread_finishes(instep):
     path = Path(__file__).parents[1] / "scenarios/feeder_outlives_training.py"
     result = instep("watch", sys.executable, path, timeout=100)
-    assert (result.status, result.verdict, result.stdout) == (0, None, "rate 0.1 done\nrate 0.01 done\n"), result.stderr
-    line = next(number for number, text in enumerate(path.read_text().splitlines(), 1) if "blocks here" in text)
+    assert (result.status, result.verdict, result.stdout) == (0, None, "rate 0.1 done\nrate 0.01 done\n"), (
+        result.stderr
+    )
+    line = next(
+        number for number, text in enumerate(path.read_text().splitlines(), 1) if "blocks here" in text
+    )
     holders = [holder for warning in events_of(result.run_dir, "warning") for holder in warning["ranks"]]
     named = sorted((holder["rank"], holder["doing"], holder["line"]) for holder in holders)
     assert named == [(rank, "thread 'feeder' is blocked", line) for rank in (0, 0, 1, 1)]

@@ -36,7 +36,9 @@ def follow(script, tmp_path):
             _record.append(str(record), module, container, changes, path)
         variables = {"_INSTEP_TORCH": "/nowhere", "PATH": os.environ["PATH"]}
         command = [sys.executable, "-c", FOLLOW, record, *left_out]
-        return subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, timeout=60).stdout.strip()
+        return subprocess.run(
+            command, env=variables, stdout=subprocess.PIPE, text=True, timeout=60
+        ).stdout.strip()
 
     return run
 
@@ -46,14 +48,14 @@ HAZARDS = {
     "thread": "import threading, time; threading.Thread(target=time.sleep, args=(60,), daemon=True).start()",
     "descriptor": "import os; PIPE = os.pipe()",
     "child": "import subprocess; CHILD = subprocess.Popen(['true'])",
-    "cuda": "import sys, types; sys.modules['torch.cuda'] = types.SimpleNamespace(is_initialized=lambda: True)",
+    "cuda": "import sys; is_initialized = lambda: True; sys.modules['torch.cuda'] = sys.modules[__name__]",
     "rank": "import os; os.getenv('LOCAL_RANK')",
     "project": "try:\n import own\nexcept BaseException:\n pass",
 }
 
 
 def test_only_installed_modules_are_imported(follow):
-    harmless = "import importlib.util, os; importlib.util.find_spec('own'); os.environ.copy(); open(__file__).close()"
+    harmless = "import importlib.util, os; importlib.util.find_spec('own'); os.environ.copy()"
     assert follow(harmless, TORCH_THEN_LIBRARY) == "has library torch"
 
 

@@ -1,6 +1,7 @@
 """--max-restarts."""
 
 import json
+import os
 import resource
 import signal
 
@@ -31,7 +32,12 @@ def test_failed_job_starts_again_with_the_attempts_number_and_logs(instep, scrip
     assert printed == [f"{attempt} 5 {result.run_dir.name}\n" for attempt in range(3)]
     assert f"{logs}/attempt_2/1/error.json" in result.stderr
     assert [event["kind"] for event in events_of(result.run_dir, "verdict")] == ["killed", "exception"]
-    assert result.stderr.index("SIGKILL") < result.stderr.index("restart 1 of 5") < result.stderr.index("status 3")
+    assert "went on after this verdict" in instep("explain").stdout
+    assert (
+        result.stderr.index("SIGKILL")
+        < result.stderr.index("restart 1 of 5")
+        < result.stderr.index("status 3")
+    )
 
 
 def test_job_that_keeps_failing_ends_in_its_last_verdict(instep):
@@ -84,7 +90,9 @@ def test_cold_restart_has_each_ranks_first_seeds_and_children_do_not(instep, scr
         sys.exit(name == "10")
     """)
     assert instep("run", *TWO, "--max-restarts", 1, "--no-warm", train).status == 0
-    own, childs = zip(*(train.with_name(f"drawn{it}").read_text().split() for it in ("00", "01", "10", "11")), strict=True)
+    own, childs = zip(
+        *(train.with_name(f"drawn{it}").read_text().split() for it in ("00", "01", "10", "11")), strict=True
+    )
     assert own[0] == own[1] != own[2] == own[3]
     assert len({*own, *childs}) == 6
 
@@ -112,7 +120,7 @@ FORKED_AS_COLD = """
         "stdin": os.readlink("/proc/self/fd/0"),
         "files": len(os.listdir("/proc/self/fd")),
         "cuda": [torch.cuda.is_initialized(), os.environ["CUDA_VISIBLE_DEVICES"]],
-        "variables": {key: value for key, value in os.environ.items() if "TORCHELASTIC" not in key and key[0] != "_"},
+        "variables": {it: os.environ[it] for it in os.environ if not it.startswith(("TORCHELASTIC", "_"))},
         "helper": helper.VALUE,
     }
     open(f"facts-{rank}-{attempt}", "w").write(json.dumps([facts, forked, plain.PID != os.getpid()]))
@@ -148,7 +156,9 @@ def test_forked_rank_is_as_a_cold_one_and_each_attempt_has_a_fresh_store(start_i
     verdicts = events_of(result.run_dir, "verdict")
     assert [verdict["kind"] for verdict in verdicts] == ["killed", "exception", "mismatch"]
     assert result.status == 1 and "a mismatch would only happen again" in result.stderr
-    seen = [[json.loads((tmp_path / f"facts-{rank}-{it}").read_text()) for it in range(3)] for rank in range(2)]
+    seen = [
+        [json.loads((tmp_path / f"facts-{rank}-{it}").read_text()) for it in range(3)] for rank in range(2)
+    ]
     for (cold, *cold_marks), *later in seen:
         assert cold_marks == [False, False]
         assert later == [[cold, True, True]] * 2
@@ -169,7 +179,8 @@ def test_what_cannot_be_imported_ahead_is_imported_by_the_rank(instep, script, t
         os.environ["OMP_NUM_THREADS"] = "2" if attempt == 2 else "1"
         forked = "torch" in sys.modules
         import torch, rank_reader
-        print(attempt, forked, rank_reader.RANK, torch.get_num_threads(), __spec__.name, sys.argv == [__file__, "x"])
+        assert sys.argv == [__file__, "x"]
+        print(attempt, forked, rank_reader.RANK, torch.get_num_threads(), __spec__.name)
         sys.exit(attempt < 2)
         """,
         "project/train.py",
@@ -177,7 +188,41 @@ def test_what_cannot_be_imported_ahead_is_imported_by_the_rank(instep, script, t
     variables = {"PYTHONPATH": tmp_path / "site-packages"}
     result = instep("run", "--max-restarts", 2, "-m", "project.train", "x", env=variables, timeout=100)
     assert result.stdout.splitlines() == [
-        "0 False 0 1 project.train True",
-        "1 True 0 1 project.train True",
-        "2 False 0 2 project.train True",
+        "0 False 0 1 project.train",
+        "1 True 0 1 project.train",
+        "2 False 0 2 project.train",
     ], result.stderr
+
+
+def test_job_whose_warm_parent_was_killed_restarts_cold(start_instep, script, tmp_path):
+    train = script("""
+        import os, sys, time
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+    """)
+    run = start_instep("run", "--max-restarts", 1, train)
+    (parent,) = eventually(lambda: [pid for pid, words in run.processes().items() if "warm/_entry" in words])
+    os.kill(parent, signal.SIGKILL)
+    (tmp_path / "go").touch()
+    result = run.wait()
+    assert result.status == 0 and "ranks start cold: the warm parent has ended" in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "starts"),
+    [(["--run-path", "app/__main__.py"], "warm"), (["app"], "warm"), (["--no-warm", "app"], "cold")],
+    ids=["run-path", "folder", "no-warm"],
+)
+def test_each_kind_of_program_restarts_as_it_started(instep, script, flags, starts):
+    text = """
+        import os, sys, torch
+        print(sys.argv, sys.path, __name__, __file__, torch.initial_seed())
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "2"
+    """
+    script(text, "app/__main__.py")
+    result = instep("run", "--max-restarts", 1, *flags, "x", timeout=100)
+    first, second = result.stdout.splitlines()
+    assert first == second and starts_of(result.run_dir) == ["cold", starts]
+    assert result.verdict["summary"] == "rank 0 raised AssertionError"

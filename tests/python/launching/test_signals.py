@@ -42,7 +42,12 @@ def test_sigkill_leaves_no_process_port_or_file(start_instep, script, command, v
     run.wait_for("ready")
     supervisor, rank, port, files = json.loads(run.stdout.removesuffix(" ready\n"))
     assert all(map(os.path.exists, files))
-    pids = {"instep": run.process.pid, "process group": -run.process.pid, "supervisor": supervisor, "rank": rank}
+    pids = {
+        "instep": run.process.pid,
+        "process group": -run.process.pid,
+        "supervisor": supervisor,
+        "rank": rank,
+    }
     os.kill(pids[victim], signal.SIGKILL)
     eventually(lambda: not run.processes())
     assert run.wait().status == status
@@ -55,7 +60,14 @@ def test_sigkill_leaves_no_process_port_or_file(start_instep, script, command, v
 
 def test_hang_up_is_survived_under_nohup(start_instep, tmp_path):
     wait = "echo ready; until [ -e go ]; do sleep 0.02; done; echo done"
-    run = start_instep("run", "--no-python", "sh", "-c", wait, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    run = start_instep(
+        "run",
+        "--no-python",
+        "sh",
+        "-c",
+        wait,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN),
+    )
     run.wait_for("ready")
     os.killpg(run.process.pid, signal.SIGHUP)
     (tmp_path / "go").touch()
@@ -95,7 +107,9 @@ def test_closed_pipe_does_not_stop_training_and_the_loss_is_logged(start_instep,
     [("os.mkfifo(path)", "does not answer"), ("os.symlink('/dev/full', path)", "No space left")],
     ids=["stuck", "full"],
 )
-def test_bad_disk_holds_back_neither_the_verdict_nor_the_alert_nor_the_exit(instep, script, tmp_path, spoil, complaint):
+def test_bad_disk_holds_back_neither_the_verdict_nor_the_alert_nor_the_exit(
+    instep, script, tmp_path, spoil, complaint
+):
     train = script(f"""
         import os, sys
         path = "out/spoiled"
@@ -104,7 +118,9 @@ def test_bad_disk_holds_back_neither_the_verdict_nor_the_alert_nor_the_exit(inst
             os.replace(path, "out/events.jsonl")
         sys.exit(5)
     """)
-    result = instep("run", "--run-dir", "out", "--max-restarts", 1, "--on-verdict", "touch alerted; true", train)
+    result = instep(
+        "run", "--run-dir", "out", "--max-restarts", 1, "--on-verdict", "touch alerted; true", train
+    )
     assert result.status == 1 and (tmp_path / "alerted").exists()
     assert result.stderr.count("instep: rank 0 exited with status 5") == 2 and complaint in result.stderr
 
@@ -124,5 +140,7 @@ def test_as_pid_1_it_takes_signals_and_waits_for_orphans(script, tmp_path, guard
         time.sleep(600)
     """)
     command = [*unshare, sys.executable, "-m", "instep", "run", train]
-    result = subprocess.run(command, env=environment(tmp_path), cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(
+        command, env=environment(tmp_path), cwd=tmp_path, capture_output=True, text=True, timeout=60
+    )
     assert (result.returncode, result.stdout) == (128 + signal.SIGTERM, "True\nstopped\n"), result.stderr

@@ -67,8 +67,14 @@ def test_each_rank_returns_its_result_and_later_calls_are_forked(tmp_path):
 
 def test_ranks_have_their_variables_and_seeds_of_their_own(monkeypatch):
     def look(rank):
-        variables = [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES")]
-        return variables, sys.argv, (torch.rand(1, dtype=torch.double).item(), numpy.random.rand(), random.random())
+        variables = [
+            os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
+        ]
+        return (
+            variables,
+            sys.argv,
+            (torch.rand(1, dtype=torch.double).item(), numpy.random.rand(), random.random()),
+        )
 
     draws = set()
     for devices in ("3", "5"):
@@ -80,7 +86,9 @@ def test_ranks_have_their_variables_and_seeds_of_their_own(monkeypatch):
 
 
 def test_failure_raises_with_the_verdict_and_the_traceback():
-    with pytest.raises(instep.JobFailed, match=r"(?s)rank 1 raised ValueError: no labels.*in train") as failure:
+    with pytest.raises(
+        instep.JobFailed, match=r"(?s)rank 1 raised ValueError: no labels.*in train"
+    ) as failure:
         instep.spawn(train, (1, "exception"), 2)
     verdict = pickle.loads(pickle.dumps(failure.value)).verdict
     assert (verdict["kind"], verdict["culprits"], verdict["ranks"][1]["file"]) == ("exception", [1], __file__)
@@ -173,7 +181,9 @@ def footprint():
     return (processes, counts), pages
 
 
-@pytest.mark.parametrize("calls", [12, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])])
+@pytest.mark.parametrize(
+    "calls", [12, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])]
+)
 def test_calls_in_a_row_leave_descriptors_threads_children_and_memory_flat(calls):
     def call(fault):
         try:
@@ -204,4 +214,30 @@ def test_threads_call_at_the_same_time(tmp_path):
         return total.item()
 
     with ThreadPoolExecutor(2) as threads:
-        assert list(threads.map(lambda number: instep.spawn(meet, (number,), 2), range(2))) == [[2, 2], [4, 4]]
+        assert list(threads.map(lambda number: instep.spawn(meet, (number,), 2), range(2))) == [
+            [2, 2],
+            [4, 4],
+        ]
+
+
+@pytest.mark.slow
+def test_variable_that_a_later_call_sets_before_torch_takes_effect(tmp_path, monkeypatch):
+    def threads(rank, count):
+        import os
+
+        if count:
+            os.environ["OMP_NUM_THREADS"] = count
+        import torch
+
+        return torch.get_num_threads()
+
+    counts = ["1", "1", "2", "2", "2"]
+    folders = [tmp_path / str(number) for number in range(len(counts))]
+    monkeypatch.chdir(tmp_path)  # so that no earlier test's warm parent is used
+    found = [
+        instep.spawn(threads, (count,), run_dir=folder) for count, folder in zip(counts, folders, strict=True)
+    ]
+    assert found == [[int(count)] for count in counts]
+    assert starts_of(folders[1]) == starts_of(folders[4]) == ["warm"]
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert instep.spawn(threads, (None,)) == [1]

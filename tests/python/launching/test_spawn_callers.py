@@ -57,7 +57,8 @@ def test_ranks_import_the_script_and_return_its_classes(python, script):
             archive.write("kept")
             return Score(given.name + __name__)
         if __name__ == "__main__":
-            print(instep.spawn(work, (Score("in "),)) == [Score("in __mp_main__")], gzip.open("unclosed.gz").read())
+            scores = instep.spawn(work, (Score("in "),))
+            print(scores == [Score("in __mp_main__")], gzip.open("unclosed.gz").read())
     """)
     result = python(path).wait()
     assert (result.status, result.stdout, result.stderr) == (0, "True b'kept'\n", "")
@@ -69,7 +70,7 @@ def test_script_without_a_main_guard_is_told_so(python, script):
 
 
 @pytest.mark.parametrize("target", ["caller", "process group", "supervisor"])
-def test_call_that_is_interrupted_or_loses_its_supervisor_is_followed_by_one_that_works(python, script, target):
+def test_call_that_is_cut_short_is_followed_by_one_that_works(python, script, target):
     caller = python(script(WAITING))
     caller.wait_for("ready", count=2)
     if target == "supervisor":
@@ -80,6 +81,23 @@ def test_call_that_is_interrupted_or_loses_its_supervisor_is_followed_by_one_tha
     raised = "JobFailed" if target == "supervisor" else "KeyboardInterrupt"
     assert result.status == 0 and result.stdout.endswith(f"{raised} [None, None]\n"), result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_second_ctrl_c_kills_the_ranks(python, script):
+    path = script("""
+        import instep, os, signal, time
+        def work(rank):
+            signal.signal(signal.SIGINT, lambda *_: os.write(1, b"not yet\\n"))
+            print("ready")
+            time.sleep(600)
+        if __name__ == "__main__":
+            instep.spawn(work, shutdown_timeout=600)
+    """)
+    caller = python(path)
+    for text in ("ready", "not yet"):
+        caller.wait_for(text)
+        caller.process.send_signal(signal.SIGINT)
+    assert caller.wait().status == -signal.SIGINT
 
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])

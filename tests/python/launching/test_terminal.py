@@ -45,7 +45,13 @@ class Shell:
 
         variables = environment(tmp_path, {"PS1": PROMPT, "TERM": "dumb", "HISTFILE": os.devnull})
         self.terminal = pexpect.spawn(
-            "bash", ["--norc", "--noprofile"], env=variables, cwd=tmp_path, encoding="utf-8", timeout=60, preexec_fn=default_signals
+            "bash",
+            ["--norc", "--noprofile"],
+            env=variables,
+            cwd=tmp_path,
+            encoding="utf-8",
+            timeout=60,
+            preexec_fn=default_signals,
         )
         self.terminal.expect_exact(PROMPT)
         self.pids = []
@@ -88,7 +94,10 @@ def shell(tmp_path, script, guard):
 def test_ctrl_c_gives_one_line(shell):
     shell.start(f"{INSTEP} run --nproc-per-node 2 train.py", 2)
     shell.terminal.sendintr()
-    assert shell.until_prompt().replace("^C", "").strip() == "instep: SIGINT: stopping the ranks; press Ctrl-C again to kill them"
+    assert (
+        shell.until_prompt().replace("^C", "").strip()
+        == "instep: SIGINT: stopping the ranks; press Ctrl-C again to kill them"
+    )
     assert shell.status() == 130
 
 
@@ -101,7 +110,9 @@ def test_second_ctrl_c_kills(shell):
     assert shell.status() == 130
 
 
-@pytest.mark.parametrize("command", ["run train.py", f"watch {shlex.quote(sys.executable)} train.py reads"], ids=["run", "watch"])
+@pytest.mark.parametrize(
+    "command", ["run train.py", f"watch {shlex.quote(sys.executable)} train.py reads"], ids=["run", "watch"]
+)
 def test_ctrl_z_suspends_the_whole_job_and_fg_resumes_it(shell, tmp_path, command):
     shell.start(f"{INSTEP} {command}", 1)
     for _ in range(2):
@@ -125,7 +136,9 @@ def test_suspended_job_that_is_killed_leaves_nothing(shell):
 
 
 @pytest.mark.parametrize(
-    "command", ["{} run --run-dir out train.py", "exec {} watch --run-dir out {} train.py"], ids=["run", "watch as leader"]
+    "command",
+    ["{} run --run-dir out train.py", "exec {} watch --run-dir out {} train.py"],
+    ids=["run", "watch as leader"],
 )
 def test_hang_up_stops_the_job(shell, tmp_path, command):
     shell.start(command.format(INSTEP, shlex.quote(sys.executable)), 1)
@@ -139,3 +152,11 @@ def test_job_under_nohup_outlives_its_terminal(shell, tmp_path):
     eventually(lambda: not shell.terminal.isalive())
     (tmp_path / "go").touch()
     assert eventually(lambda: events_of(tmp_path / "out", "ended"))[0]["status"] == 0
+
+
+def test_ctrl_z_is_undone_where_no_shell_could_resume_the_job(shell, tmp_path):
+    shell.start(f"exec {INSTEP} watch {shlex.quote(sys.executable)} train.py", 1)
+    shell.terminal.sendcontrol("z")
+    shell.terminal.expect_exact("^Z")
+    (tmp_path / "go").touch()
+    shell.terminal.expect_exact("trained")
