@@ -39,7 +39,7 @@ function(compile_together target)
 endfunction()
 
 # One library for each folder. Each may use only those before it.
-set(layers os journal collective judge supervisor rank source)
+set(layers os journal collective judge step supervisor rank source)
 set(below Threads::Threads ${CMAKE_DL_LIBS})
 foreach(layer IN LISTS layers)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/instep/${layer}/*.cpp)
@@ -69,7 +69,7 @@ if(SKBUILD)
   install(FILES python/instep.pth DESTINATION .)
   # The guard is compiled on the user's machine, against the user's torch.
   install(DIRECTORY src/instep/guard DESTINATION instep/_source/instep)
-  install(DIRECTORY src/instep/os src/instep/journal src/instep/collective src/instep/rank
+  install(DIRECTORY src/instep/os src/instep/journal src/instep/collective src/instep/step src/instep/rank
           DESTINATION instep/_source/instep FILES_MATCHING PATTERN "*.hpp" PATTERN "*.h")
 endif()
 

@@ -2,13 +2,15 @@
 
 TYPE_CHECKING = False  # typing is slow to import, and every process of a run imports this package
 if TYPE_CHECKING:
+    from instep.job._job import Job
     from instep.spawning._call import JobFailed, spawn
 
 __version__ = "0.1.0"
-__all__ = ["JobFailed", "spawn"]
+__all__ = ["Job", "JobFailed", "spawn"]
 
 # Each public name's module. It is imported at first use, since some of them import torch.
 _HOMES = {
+    "Job": "instep.job._job",
     "JobFailed": "instep.spawning._call",
     "spawn": "instep.spawning._call",
 }

@@ -45,12 +45,76 @@ class Member:
         stack: Sequence[tuple[bytes, int]],
         /,
     ) -> bool: ...
+    def make_team(self, handle: int, /) -> Team | None: ...
+    def note(self, event: str, text: bytes, details: str, /) -> None: ...
     def note_exit_call(self) -> None: ...
     def note_return(self) -> None: ...
     def may_leave(
         self, threads: Sequence[int], children: Sequence[int], names: Sequence[bytes], /
     ) -> bool: ...
     def exit(self, failed: bool, /) -> None: ...
+
+class Refused(RuntimeError): ...
+
+class JobCall(Enum):
+    START = 0
+    EPOCH = 1
+    LOOP = 2
+    FIRST_BATCH = 3
+    BATCH = 4
+    FILLER = 5
+    ONCE = 6
+    EVALUATE = 7
+    METRICS = 8
+
+class PlanKind(Enum):
+    UNEVEN = 1
+    RAN_OUT = 2
+    STOP = 3
+    DIVERGED = 4
+
+class Fault(Enum):
+    NONE = 0
+    FAILED = 1
+    FEWER_PASSES = 2
+    FEWER_UPDATES = 3
+
+class Reaction(Enum):
+    GO_ON = 0
+    WARN = 1
+    GIVE_UP = 2
+
+class Plan:
+    kind: PlanKind
+    real: list[int]
+    needs_loan: bool
+    filler_length: int
+
+class Skips:
+    WINDOW: int
+    in_a_row: int
+    in_window: int
+    def __init__(self, max_in_a_row: int, /) -> None: ...
+    def add(self, committed: int, /) -> Reaction: ...
+
+class Team:
+    rank: int
+    size: int
+    def exchange(self, call: JobCall, data: bytes, /) -> list[bytes]: ...
+    def meet(
+        self, call: JobCall, history: int, batches: int, has_filler: bool, stops: bool, /
+    ) -> Plan | None: ...
+
+class Transaction:
+    def __init__(self, team: Team, /) -> None: ...
+    def begin(self) -> None: ...
+    def agree(self, updates: int, optimizers: int, block_ended: bool, /) -> bool: ...
+    def lost(self) -> bool: ...
+    def fail(self, own_fault: bool, /) -> None: ...
+    def settle(self) -> Fault: ...
+    def leave(self) -> None: ...
+
+def set_alone(alone: bool, /) -> None: ...
 
 class OutputRoute:
     def __init__(
@@ -110,16 +174,19 @@ class EventKind(Enum):
     verdict = 3
     regrouped = 4
     echo = 5
-    rank_ended = 6
-    restarting = 7
-    launched = 8
-    ended = 9
+    note = 6
+    rank_ended = 7
+    restarting = 8
+    launched = 9
+    ended = 10
 
 class Event:
     kind: EventKind
     number: int
     dropped_before: int
     text: str
+    name: str
+    fields: str
     about: dict[str, Any]
     details: list[dict[str, Any]]
     def format(self, source: Callable[[str, int], tuple[bytes, bytes]], footer: bytes, /) -> bytes: ...

@@ -38,6 +38,8 @@ def is_timeout(error: BaseException) -> bool:
 
 
 def _is_echo(error: BaseException) -> bool:
+    if any(str(note).startswith(ECHO_PREFIX) for note in getattr(error, "__notes__", ())):
+        return True  # another rank raised it, in job.once or job.evaluate
     if not isinstance(error, RuntimeError):
         return False
     text = _message(error)

@@ -92,6 +92,9 @@ class Reporter:
                 self._log("regrouped")
             case EventKind.echo:
                 self._disk.append(f"logs/rank-{event.number}-follow-on.log", event.text)
+            case EventKind.note:
+                self._say(event.text)
+                self._log(event.name, text=event.text, **json.loads(event.fields or "{}"))
             case EventKind.rank_ended:
                 self._log("rank_ended", rank=event.number, how=event.text)
             case EventKind.restarting:

@@ -33,6 +33,10 @@ bool report(Member& member, journal::Raised::Cause cause, std::string type, std:
                        frames);
 }
 
+void note(Member& member, std::string event, std::string text, std::string details) {
+  member.note({std::move(event), std::move(text), std::move(details)});
+}
+
 }  // namespace
 
 void bind_member(py::module_& module) {
@@ -58,6 +62,8 @@ void bind_member(py::module_& module) {
       .def("attach", &Member::attach, WithoutGil())
       .def("abandon", &Member::abandon, WithoutGil())
       .def("close", &Member::close, WithoutGil())
+      .def("make_team", &Member::make_team, WithoutGil())
+      .def("note", note, WithoutGil())
       .def("report", report, WithoutGil())
       .def("note_exit_call", &Member::note_exit_call)
       .def("note_return", &Member::note_return, WithoutGil())

@@ -126,6 +126,7 @@ void bind_supervisor(py::module_& module) {
       .value("verdict", Event::Kind::verdict)
       .value("regrouped", Event::Kind::regrouped)
       .value("echo", Event::Kind::echo)
+      .value("note", Event::Kind::note)
       .value("rank_ended", Event::Kind::rank_ended)
       .value("restarting", Event::Kind::restarting)
       .value("launched", Event::Kind::launched)
@@ -133,6 +134,8 @@ void bind_supervisor(py::module_& module) {
   py::class_<Event>(module, "Event")
       .def_readonly("kind", &Event::kind)
       .def_readonly("number", &Event::number)
+      .def_readonly("name", &Event::name)
+      .def_readonly("fields", &Event::fields)
       .def_readonly("dropped_before", &Event::dropped_before)
       .def_property_readonly("text", [](const Event& event) { return decoded(event.text); })
       .def_property_readonly("about", verdict_of)
@@ -153,6 +156,7 @@ void bind_supervisor(py::module_& module) {
 }  // namespace instep::bindings
 
 PYBIND11_MODULE(_core, module) {
+  instep::bindings::bind_job(module);
   instep::bindings::bind_member(module);
   instep::bindings::bind_source(module);
   instep::bindings::bind_supervisor(module);

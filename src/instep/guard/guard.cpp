@@ -5,6 +5,7 @@
 
 #include <atomic>
 
+#include "instep/guard/alone.hpp"
 #include "instep/guard/device_route.hpp"
 #include "instep/guard/gloo_route.hpp"
 #include "instep/guard/operators.hpp"
@@ -75,7 +76,25 @@ class GuardedCall {
     const auto patience = on_gloo || on_nccl ? patience_of(call, *group, *backend) : kEndless;
     record_ = record_of(call, *group, on_gloo);
     record_.timeout_ms = rank::recorded_timeout(patience);
-    watched_ = {std::move(group), {}, record_.call, patience};
+    const StepPart part(operator_, call, *group, record_);
+    record_.in_step = static_cast<bool>(part);
+    watched_ = {std::move(group), {}, record_.call, patience, part};
+    try {
+      on_its_route(member, backend, on_gloo, on_nccl, std::move(call));
+    } catch (...) {
+      part.threw();
+      throw;
+    }
+    if (part) {
+      part.started(work_on(stack_, operator_.return_count));
+    }
+  }
+
+  void alone(const Invocation& call) { answer(run_alone(call)); }
+
+ private:
+  void on_its_route(rank::Member& member, const c10::intrusive_ptr<c10d::Backend>& backend, bool on_gloo,
+                    bool on_nccl, Invocation call) {
     if (!on_gloo) {
       return recorded([&] { on_nccl ? run_on_nccl(watched_, record_, call, stack_, pass_on_) : pass_on_(); });
     }
@@ -94,13 +113,12 @@ class GuardedCall {
     adapted ? adapted_to_gloo(call, *backend) : unchanged_on_gloo(*backend);
   }
 
- private:
   void in_shared_memory(Invocation call) {
     const rank::Group& group = *watched_.group;
     validate(call, group.rank, group.size());
     const bool async = call.async;
-    auto work =
-        c10::make_intrusive<SharedWork>(watched_.group, std::move(call), record_.call, watched_.patience);
+    auto work = c10::make_intrusive<SharedWork>(watched_.group, std::move(call), record_.call,
+                                                watched_.patience, watched_.part);
     work->start(record_);
     if (async) {
       group.transport->run_in_background();
@@ -197,6 +215,9 @@ class Guard final : public c10::OperatorKernel {
     auto group = member == nullptr ? nullptr : member->find(handle_of(*process_group));
     if (!group || keys.has(c10::DispatchKey::Meta)) {
       return pass_on();
+    }
+    if (rank::is_alone(current_backward_pass() >= 0)) {
+      return GuardedCall(operator_, *stack, pass_on).alone(operator_.read(arguments, 1));
     }
     Invocation call = operator_.read(arguments, group->size());
     // A captured call runs only in replays, which bypass the guard.

@@ -22,6 +22,7 @@ class Operator {
   // Arguments are found by name, since versions of torch add some.
   Operator(const Form& form, const c10::FunctionSchema& schema);
 
+  [[nodiscard]] std::int64_t form_number() const { return &form_ - forms().data(); }
   [[nodiscard]] c10::intrusive_ptr<c10d::ProcessGroup> group(Arguments arguments) const;
   [[nodiscard]] Invocation read(Arguments arguments, int size) const;
 
@@ -33,5 +34,13 @@ class Operator {
   const Form& form_;
   int group_, reduce_, root_, tag_, async_, timeout_, wait_all_;
 };
+
+// The Work among an operator's results. Null where it has none, or its backend gave none.
+inline WorkPtr work_on(const c10::Stack& stack, std::size_t return_count) {
+  if (return_count == 0 || !stack.back().isObject()) {
+    return {};
+  }
+  return c10::static_intrusive_pointer_cast<c10d::Work>(stack.back().toObjectRef().getSlot(0).toCapsule());
+}
 
 }  // namespace instep::guard

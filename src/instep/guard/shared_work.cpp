@@ -80,12 +80,13 @@ std::optional<std::vector<at::Tensor>> profiled_inputs(const Invocation& call) {
 }  // namespace
 
 SharedWork::SharedWork(std::shared_ptr<rank::Group> group, Invocation invocation,
-                       const journal::Call& described, std::chrono::milliseconds patience)
+                       const journal::Call& described, std::chrono::milliseconds patience, StepPart part)
     : Work(group->rank, c10d::OpType::UNKNOWN, profiler_title(invocation), profiled_inputs(invocation)),
       group_(std::move(group)),
       invocation_(std::move(invocation)),
       staging_(invocation_, described.reduce, group_->rank),
-      patience_(patience) {
+      patience_(patience),
+      part_(std::move(part)) {
   call = described;
   if (call.point_to_point()) {
     message = staging_.steps[0].outputs[0];
@@ -132,13 +133,18 @@ bool SharedWork::wait(std::chrono::milliseconds limit) {
       throw_echo(std::string(rank::kEchoPrefix) + "Operation timed out! " + std::string(name_of(call.op)) +
                  " goes on in the background");
     }
-    return Work::wait(kNoTimeout);
+    Work::wait(kNoTimeout);
   } catch (const c10::DistBackendError&) {
     rank::Member::stay_if_exiting();
     group_->record(
         {.kind = journal::Record::Kind::wait_failed, .site = group_->sites.here().site, .subject = serial_});
     throw;
   }
+  // That has no data, and is waited for inside its operator, where an error would mean that it was not made.
+  if (call.op != journal::Op::monitored_barrier) {
+    part_.throw_if_lost();
+  }
+  return true;
 }
 
 void SharedWork::on_success() noexcept {
@@ -174,7 +180,8 @@ void SharedWork::on_done() noexcept {
 }
 
 void SharedWork::complete(c10::ivalue::Future& future) {
-  error_ ? future.setError(error_) : future.markCompleted(results_of(invocation_));
+  const std::exception_ptr error = error_ ? error_ : part_.echo_if_lost();
+  error ? future.setError(error) : future.markCompleted(results_of(invocation_));
 }
 
 FuturePtr SharedWork::getFuture() {

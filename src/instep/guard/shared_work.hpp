@@ -3,9 +3,8 @@
 
 #include <memory>
 
-#include "instep/guard/errors.hpp"
 #include "instep/guard/staging.hpp"
-#include "instep/rank/group.hpp"
+#include "instep/guard/step_calls.hpp"
 
 namespace instep::guard {
 
@@ -13,7 +12,7 @@ class SharedWork final : public c10d::Work, private collective::Request {
  public:
   // `patience` is the timeout that the user chose, or else the largest duration.
   SharedWork(std::shared_ptr<rank::Group> group, Invocation invocation, const journal::Call& described,
-             std::chrono::milliseconds patience);
+             std::chrono::milliseconds patience, StepPart part);
 
   // Records the call and queues it. Follow it with `settle` or the transport's `run_in_background`.
   void start(const journal::Record& record);
@@ -39,6 +38,7 @@ class SharedWork final : public c10d::Work, private collective::Request {
   c10::SmallVector<std::unique_ptr<collective::Algorithm>, 1> algorithms_;
   c10::SmallVector<collective::Algorithm*, 1> step_list_;
   std::chrono::milliseconds patience_;
+  StepPart part_;
   journal::Serial serial_{};
   c10::intrusive_ptr<SharedWork> self_;  // the user may drop the Work while it runs
   std::exception_ptr error_;

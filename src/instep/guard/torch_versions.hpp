@@ -94,6 +94,21 @@ inline std::uintptr_t handle_of(const c10d::ProcessGroup& group) {
   return static_cast<std::uintptr_t>(group.getID());
 }
 
+inline c10::intrusive_ptr<c10d::ProcessGroup> group_of(std::uintptr_t handle) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the id is the address
+  return c10::intrusive_ptr<c10d::ProcessGroup>::reclaim_copy(reinterpret_cast<c10d::ProcessGroup*>(handle));
+}
+
+// A PREMUL_SUM gets the factor 1.
+inline c10::intrusive_ptr<c10d::ReduceOp> reduce_op_numbered(std::int64_t number) {
+  auto op = c10::make_intrusive<c10d::ReduceOp>();
+  op->op_ = static_cast<c10d::ReduceOp::RedOpType>(number);
+  if (op->op_ == c10d::ReduceOp::PREMUL_SUM) {
+    op->supplement_ = c10::make_intrusive<c10d::NCCLPreMulSumSupplement>(1.0);
+  }
+  return op;
+}
+
 // It is read at each call, since the program may change it.
 inline std::chrono::milliseconds timeout_of(c10d::Backend& backend) {
   return backend.getBackendOptions()->timeout;

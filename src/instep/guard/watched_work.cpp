@@ -30,12 +30,13 @@ std::exception_ptr WatchedCall::failed(std::exception_ptr error, bool own_limit)
 bool WatchedWork::wait(std::chrono::milliseconds limit) {
   using Kind = journal::Record::Kind;
   const rank::Group& group = *watched_.group;
+  bool finished = false;
   try {
     rank::Waiting waiting(group, watched_.serial, limit == kNoTimeout ? watched_.patience : limit);
     if (!inner_->isCompleted()) {
       waiting.before_sleep();
     }
-    const bool finished = inner_->wait(limit);
+    finished = inner_->wait(limit);
     if (watched_.call.root == journal::kAnyRank) {
       group.record(
           {.kind = Kind::received, .call = {.root = inner_->sourceRank()}, .subject = watched_.serial});
@@ -43,12 +44,13 @@ bool WatchedWork::wait(std::chrono::milliseconds limit) {
     if (c10d::allow_inflight_collective_as_graph_input()) {
       Work::synchronize();
     }
-    return finished;
   } catch (const std::exception&) {
     const std::exception_ptr error = watched_.failed(std::current_exception(), limit != kNoTimeout);
     group.record({.kind = Kind::wait_failed, .site = group.sites.here().site, .subject = watched_.serial});
     std::rethrow_exception(error);
   }
+  watched_.part.throw_if_lost();
+  return finished;
 }
 
 FuturePtr WatchedWork::getFuture() {
@@ -59,8 +61,8 @@ FuturePtr WatchedWork::getFuture() {
   }
   FuturePtr outer = inner->createInstance(inner->elementType());
   inner->addCallback([outer, watched = watched_](c10::ivalue::Future& done) {
-    done.hasError() ? outer->setError(watched.failed(done.exception_ptr()))
-                    : outer->markCompleted(done.value());
+    const auto error = done.hasError() ? watched.failed(done.exception_ptr()) : watched.part.echo_if_lost();
+    error ? outer->setError(error) : outer->markCompleted(done.value());
   });
   return outer;
 }

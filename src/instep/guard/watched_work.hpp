@@ -3,8 +3,7 @@
 
 #include <memory>
 
-#include "instep/guard/torch_versions.hpp"
-#include "instep/rank/group.hpp"
+#include "instep/guard/step_calls.hpp"
 
 namespace instep::guard {
 
@@ -13,6 +12,7 @@ struct WatchedCall {
   journal::Serial serial;
   journal::Call call;
   std::chrono::milliseconds patience;
+  StepPart part;
 
   // Notes a failure in the journal, and returns the error to raise for it. `own_limit` says that the wait
   // had a timeout of its own, which leaves a collective running.

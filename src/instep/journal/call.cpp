@@ -35,8 +35,18 @@ constexpr auto kRules = std::to_array<Rule>({
     {"recv", Size::fits, "from"},
     {"init_process_group", Size::none, ""},
     {"new_group", Size::none, ""},
+    {"instep.Job", Size::none, ""},
+    {"job.epochs", Size::none, ""},
+    {"job.batches", Size::none, ""},
+    {"first batch", Size::none, ""},
+    {"next batch", Size::none, ""},
+    {"filler's exchange", Size::none, ""},
+    {"agreement on the step", Size::none, ""},
+    {"job.once", Size::none, ""},
+    {"job.evaluate", Size::none, ""},
+    {"job.metrics", Size::none, ""},
 });
-static_assert(kRules.size() == static_cast<std::size_t>(Op::new_group) + 1);
+static_assert(kRules.size() == static_cast<std::size_t>(Op::job_metrics) + 1);
 
 const Rule& rule_for(Op op) { return kRules[static_cast<std::size_t>(op) % kRules.size()]; }
 
@@ -66,6 +76,19 @@ Agreement compare(const Call& first, const Call& second) {
   }
   const bool moves_data = first.count != 0 && second.count != 0;
   return first.dtype != second.dtype && moves_data ? Agreement::other_dtype : Agreement::same;
+}
+
+std::uint64_t fingerprint(const Call& call) {
+  const Size size = rule_for(call.op).size;
+  std::uint64_t all = digest(static_cast<std::uint64_t>(call.op), static_cast<std::uint64_t>(call.root));
+  if (size == Size::elements || size == Size::bytes) {
+    all = digest(digest(all, call.bytes()), call.parts);
+  }
+  if (size == Size::elements) {
+    all =
+        digest(digest(all, static_cast<std::uint64_t>(call.dtype)), static_cast<std::uint64_t>(call.reduce));
+  }
+  return all;
 }
 
 // The finalizer of SplitMix64, which spreads every input bit over the result.

@@ -29,6 +29,17 @@ enum class Op : std::uint8_t {
   recv,
   init_process_group,
   new_group,
+  // A Job's own calls.
+  job_start,
+  job_epoch,
+  job_loop,
+  job_first_batch,
+  job_batch,
+  job_filler,
+  job_step,
+  job_once,
+  job_evaluate,
+  job_metrics,
 };
 
 struct Call {
@@ -59,6 +70,9 @@ enum class Agreement : std::uint8_t {
 
 // Two ranks' calls of one number, or a send and its recv in that order.
 Agreement compare(const Call& first, const Call& second);
+
+// Equal for collectives that `compare` accepts.
+std::uint64_t fingerprint(const Call& call);
 
 std::uint64_t digest(std::uint64_t seed, std::uint64_t value);
 

@@ -62,6 +62,24 @@ struct AskRoute {
   auto fields() { return std::tie(group); }
 };
 
+// Names the group through which a world's Jobs talk.
+inline constexpr std::string_view kJobGroup = "Job";
+
+// For that group. The reply carries its segment and its board, or nothing while a rank has yet to join.
+struct AskBoard {
+  GroupId group = GroupId::none;
+  auto fields() { return std::tie(group); }
+};
+
+// Something for the user and the run's events.
+struct Note {
+  std::string event;
+  std::string text;
+  std::string details;  // a JSON object, or empty
+  Site site;
+  auto fields() { return std::tie(event, text, details, site); }
+};
+
 // An exception is ending the process. The reply says whether a verdict will stand for its traceback.
 struct Raised {
   enum class Cause : std::uint8_t {
@@ -93,7 +111,8 @@ struct Held {
   auto fields() { return std::tie(threads, children, names); }
 };
 
-using Request = std::variant<Hello, Join, AskReuse, NewGroup, AskRoute, Raised, Returned, Held>;
+using Request =
+    std::variant<Hello, Join, AskReuse, NewGroup, AskRoute, Raised, Returned, Held, AskBoard, Note>;
 
 std::string encode(Request request);
 // Nothing if the bytes are not one whole request.

@@ -48,6 +48,7 @@ struct Record {
   bool blocking : 1 = false;   // the rank cannot get far without this call's result
   bool unwinding : 1 = false;  // an exception is on its way up
   bool at_exit : 1 = false;    // the group is closed because the program ends
+  bool in_step : 1 = false;    // a rank that has sealed the step will drain this call, or show a mismatch
   GroupId group = GroupId::none;
   Call call;
   Site site;

@@ -45,14 +45,13 @@ std::string against_gradients(const Camp& gradients, const Camp& other) {
   if (in_forward(other)) {
     return passes +
            " and started another forward pass.\nUnder DDP, no rank may skip a backward pass or run a forward "
-           "pass alone.";
+           "pass alone. To let it, use job.step() and job.once() of an instep.Job.";
   }
   const Op op = other.entry->record.call.op;
   if (op == Op::barrier || op == Op::monitored_barrier) {
     return passes +
            ", so it skipped one, has fewer batches, or is alone in calling this barrier.\n"
-           "Every rank must run the same number of backward passes; for uneven data, use `with "
-           "model.join():`.";
+           "To let a rank skip a batch, or have fewer, put the step inside `with job.step():`.";
   }
   return passes + ".\nEvery rank must make this " + std::string(name_of(op)) +
          ", even for a metric that only one rank logs, and after the same number of backward passes.";
@@ -140,7 +139,8 @@ std::string hint_for_departure(const Scene& scene, const Need& need, const std::
   }
   return count_passes({need.rank}, pass, gone) +
          ", so it stopped early or has fewer batches.\n"
-         "Decide when to stop on all ranks together; for uneven data, use `with model.join():`.";
+         "To let a rank stop the job, or have fewer batches, use job.stop() and job.batches() of an "
+         "instep.Job.";
 }
 
 }  // namespace instep::judge

@@ -1,6 +1,6 @@
 #include "instep/judge/judge.hpp"
 
-#include "instep/judge/scene.hpp"
+#include "instep/judge/job.hpp"
 
 namespace instep::judge {
 namespace {
@@ -52,6 +52,9 @@ Opinion examine(const Ledger& ledger, std::span<const RankFacts* const> ranks, c
   } else if (now >= finding->ripe_at || std::ranges::all_of(ranks, [](const RankFacts* facts) {
                return facts == nullptr || facts->ending;
              })) {
+    if (std::string hint = hint_for_job(scene, finding->verdict); !hint.empty()) {
+      finding->verdict.hint = std::move(hint);
+    }
     opinion.verdict = std::move(finding->verdict);
   } else {
     opinion.pending = true;

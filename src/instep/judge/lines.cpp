@@ -18,6 +18,9 @@ std::string_view purpose_of(Origin origin) {
 }  // namespace
 
 std::string Scene::name(const Group& group) const {
+  if (group.name == journal::kJobGroup) {
+    return group.name;
+  }
   return &group == &ledger.default_group()
              ? "default group"
              : "group " + printable(group.name, 8) + " of " + name_ranks(group.members);

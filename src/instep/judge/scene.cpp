@@ -2,6 +2,8 @@
 
 #include <csignal>
 
+#include "instep/judge/job.hpp"
+
 namespace instep::judge {
 namespace {
 
@@ -41,6 +43,7 @@ Scene::Scene(const Ledger& of, std::span<const RankFacts* const> known, Time at)
       needs.push_back(need_for(group, entry, group.peers_of(entry)));
     }
   }
+  excuse_ranks_that_drain(*this, needs);
   for (const Need& need : needs) {
     needs_by_rank_[need.rank].push_back(&need);
   }

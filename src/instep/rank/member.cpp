@@ -168,6 +168,9 @@ void Member::abandon(GroupId id, bool timed_out) {
 }
 
 void Member::close(GroupId id, bool drain, bool unwinding) {
+  if (id == world_ && team_ != GroupId::none) {
+    close(std::exchange(team_, GroupId::none), drain, unwinding);
+  }
   const auto group = take(id).group;
   if (!group) {
     return;
@@ -197,6 +200,45 @@ std::shared_ptr<Group> Member::find(std::uintptr_t handle) {
   const auto found = attached_.find(handle);
   return found == attached_.end() ? nullptr : found->second;
 }
+
+std::pair<std::shared_ptr<Group>, std::uintptr_t> Member::find_with_handle(GroupId id) {
+  const std::lock_guard lock(groups_mutex_);
+  const auto found = groups_.find(id);
+  if (found == groups_.end()) {
+    return {};
+  }
+  return {found->second.group, found->second.handle};
+}
+
+std::shared_ptr<Team> Member::make_team(std::uintptr_t handle) {
+  const auto world = find(handle);
+  if (!world || world->id != world_) {
+    return nullptr;
+  }
+  if (world->size() > collective::kMaxRanks) {
+    throw Refusal("instep.Job takes at most " + std::to_string(collective::kMaxRanks) + " ranks");
+  }
+  const GroupId id =
+      begin_group(std::string(journal::kJobGroup), world->members, std::chrono::minutes(30), false);
+  // Gloo has connected all ranks by now. Other backends let a rank run ahead of those that are still
+  // starting.
+  const os::Time deadline = os::after(std::chrono::seconds(world->on_gloo ? 0 : 120));
+  Reply reply = ask(journal::AskBoard{id});
+  for (; reply.descriptors.empty() && os::Clock::now() < deadline; reply = ask(journal::AskBoard{id})) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  if (reply.descriptors.size() != 2) {
+    abandon(id, false);
+    throw Refusal(
+        "instep.Job needs all ranks on one host, under one `instep run`, `instep watch` or instep.spawn");
+  }
+  const auto group = find_with_handle(id).first;
+  group->record({.kind = Kind::wait_ended});
+  team_ = id;
+  return std::make_shared<Team>(group, reply.descriptors[0], reply.descriptors[1]);
+}
+
+void Member::note(journal::Note note) { ask(std::move(note)); }
 
 void Member::interrupt_on_verdict(const Group& group, std::function<void()> interrupt) {
   const std::lock_guard lock(groups_mutex_);

@@ -8,7 +8,7 @@
 #include <shared_mutex>
 
 #include "instep/os/socket.hpp"
-#include "instep/rank/group.hpp"
+#include "instep/rank/team.hpp"
 
 namespace instep::rank {
 
@@ -39,6 +39,11 @@ class Member {
   void close(GroupId id, bool drain, bool unwinding);
 
   [[nodiscard]] std::shared_ptr<Group> find(std::uintptr_t handle);
+  [[nodiscard]] std::pair<std::shared_ptr<Group>, std::uintptr_t> find_with_handle(GroupId id);
+
+  // Every rank of the world calls it. Null unless `handle` is that of a guarded default group.
+  std::shared_ptr<Team> make_team(std::uintptr_t handle);
+  void note(journal::Note note);
 
   // Our transport learns of a verdict by itself. For Gloo, a thread then calls the group's first `interrupt`.
   void interrupt_on_verdict(const Group& group, std::function<void()> interrupt);
@@ -85,6 +90,7 @@ class Member {
   CallSites sites_;
   journal::Rank rank_ = 0;
   GroupId world_ = GroupId::none;
+  GroupId team_ = GroupId::none;
   std::once_flag interrupter_started_;
   journal::Site exit_site_;
   std::atomic<std::int32_t> exiting_thread_ = 0;

@@ -27,6 +27,7 @@ struct Event {
     verdict,     // `about` and `details`
     regrouped,   // the ranks of the last verdict have made a new group, and go on
     echo,        // `text` is the traceback of rank `number`, which only follows from another's fault
+    note,        // a rank has `text` for the user, and an event of this `name` with these JSON `fields`
     rank_ended,  // `text` says how rank `number` did
     restarting,  // attempt `number` will follow, and `text` says why
     launched,    // attempt `number` has the processes in `details`; `text` is "warm" or "cold"
@@ -39,6 +40,8 @@ struct Event {
   judge::Verdict about;
   std::vector<RankDetail> details;
   std::size_t dropped_before = 0;
+  std::string name;
+  std::string fields;
 };
 
 class EventQueue {

@@ -200,6 +200,25 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
   return {static_cast<std::uint8_t>(route), std::vector(memory < 0 ? 0 : 1, memory)};
 }
 
+Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::AskBoard& ask,
+                                 os::Time /*now*/) {
+  const auto world = process->world.lock();
+  return {0, world ? world->board(ask.group) : std::vector<int>{}};
+}
+
+Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::Note& note,
+                                 os::Time /*now*/) {
+  const std::vector<std::string>& files = process->facts.files;
+  if (note.site.file != 0 && note.site.file <= files.size()) {
+    note.text += " (" + files[note.site.file - 1] + ":" + std::to_string(note.site.line) + ")";
+  }
+  events_.push({.kind = Event::Kind::note,
+                .text = judge::printable(note.text, note.text.size()),
+                .name = std::move(note.event),
+                .fields = std::move(note.details)});
+  return {};
+}
+
 Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::Raised& raised,
                                  os::Time now) {
   const bool judged = process->facts.launched || !process->world.expired();

@@ -45,6 +45,8 @@ class Registry {
   static Reply answer(const std::shared_ptr<Process>& process, journal::AskReuse& ask, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::NewGroup& request, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::AskRoute& ask, os::Time now) const;
+  static Reply answer(const std::shared_ptr<Process>& process, journal::AskBoard& ask, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::Note& note, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::Raised& raised, os::Time now);
   static Reply answer(const std::shared_ptr<Process>& process, journal::Returned& returned, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::Held& held, os::Time now);

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "instep/os/process.hpp"
+#include "instep/step/board.hpp"
 
 namespace instep::supervisor {
 
@@ -102,6 +103,17 @@ std::pair<Route, int> World::route(GroupId group_id, Route wanted) {
     }
   }
   return {*group.route, group.memory.get()};
+}
+
+std::vector<int> World::board(GroupId group_id) {
+  if (!complete() || route(group_id, Route::shared_memory).first != Route::shared_memory) {
+    return {};
+  }
+  Group& group = groups_.at(group_id);
+  if (!group.board) {
+    group.board = os::create_shared_memory("instep-board", step::Board::bytes_for(ledger_.size()));
+  }
+  return {group.memory.get(), group.board.get()};
 }
 
 void World::apply(Rank rank, journal::Serial serial, const journal::Record& record, os::Time now) {

@@ -37,6 +37,9 @@ class World {
   // Decided at the first request, so that all members get one answer. The descriptor is the segment's, or -1.
   std::pair<journal::Route, int> route(GroupId id, journal::Route wanted);
 
+  // The descriptors of a Job group's segment and board. None while a rank has yet to join.
+  std::vector<int> board(GroupId id);
+
   void apply(Rank rank, journal::Serial serial, const journal::Record& record, os::Time now);
   [[nodiscard]] bool must_hold(Rank rank) const;
   [[nodiscard]] bool awaits_peers(Rank rank) const { return ledger_.rank(rank).open_calls > 0; }
@@ -77,6 +80,7 @@ class World {
     std::optional<std::pair<std::uint64_t, int>> key;
     std::optional<journal::Route> route;
     os::Descriptor memory;
+    os::Descriptor board;
     std::optional<collective::Segment> segment;
     std::size_t closed = 0;
   };

@@ -127,7 +127,7 @@ instep: ranks 0 and 1 are in different collectives (default group, call 2)
   rank 1  barrier                               train.py:24  code()
 
   Rank 0 is in its 10th backward pass; rank 1 ran 9, so it skipped one, has fewer batches, or is alone in calling this barrier.
-  Every rank must run the same number of backward passes; for uneven data, use `with model.join():`.
+  To let a rank skip a batch, or have fewer, put the step inside `with job.step():`.
 )");
 }
 

@@ -1,0 +1,121 @@
+"""Copies that are put back in place, so that the program's own references to the originals stay good."""
+
+import operator
+import sys
+from collections import deque
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from instep.job import _torch
+
+ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+
+# A dict, and the key under which it holds a tensor or None.
+Slot = tuple[dict[str, Any], str]
+
+
+def is_array(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def size_of(value: Any) -> int:
+    """Roughly, in bytes."""
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size()
+    if isinstance(value, dict | list | tuple | set | deque):
+        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    return int(value.nbytes) if is_array(value) else 8
+
+
+class Contents:
+    """Of containers, tensors and arrays, however they are nested. Other objects are left as they are."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[Any, Any]] = {}
+
+    def save(self, value: Any, *, shallow_key: str | None = None) -> None:
+        """Of a dict's `shallow_key` it keeps only the reference."""
+        if id(value) in self._saved:
+            return
+        items: Collection[Any] = ()
+        if isinstance(value, dict):
+            self._saved[id(value)] = value, dict(value)
+            items = value.values()
+        elif isinstance(value, list | set | deque):
+            items = list(value)
+            self._saved[id(value)] = value, items
+        elif isinstance(value, tuple):
+            items = value
+        elif isinstance(value, torch.Tensor):
+            self._saved[id(value)] = value, value.detach().clone()
+        elif is_array(value) and value.flags.writeable:
+            self._saved[id(value)] = value, value.copy()
+        skipped = None if shallow_key is None else value[shallow_key]
+        for item in items:
+            if type(item) not in ATOMS and item is not skipped:
+                self.save(item)
+
+    def restore(self) -> None:
+        for value, saved in self._saved.values():
+            if isinstance(value, torch.Tensor):
+                put_back(value, saved)
+            elif is_array(value):
+                value[...] = saved
+            else:
+                value.clear()
+                if isinstance(value, dict):
+                    for key, item in saved.items():  # a Counter's `update` would add
+                        value[key] = item
+                elif isinstance(value, set):
+                    value.update(saved)
+                else:
+                    value.extend(saved)
+
+
+class Tensors:
+    """Copies the tensors in some slots again and again, into the same memory."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots = slots
+        self._found: list[Any] = []
+        self._tensors: list[torch.Tensor] = []
+        self.copies: list[torch.Tensor] = []
+
+    def save(self) -> None:
+        if not self.slots:
+            return
+        found = [holder.get(name) for holder, name in self.slots]
+        if self.copies and all(map(operator.is_, found, self._found)):
+            try:
+                with torch.no_grad():
+                    _torch.copy_all(self.copies, self._tensors)
+                return
+            except RuntimeError:
+                pass  # one was resized
+        self._found = found
+        self._tensors = [tensor for tensor in found if tensor is not None]
+        self.copies = [tensor.detach().clone() for tensor in self._tensors]
+
+    def restore(self, only: Collection[int] | None = None) -> None:
+        """`only` has the ids of the dicts to restore."""
+        copies = iter(self.copies)
+        for (holder, name), tensor in zip(self.slots, self._found, strict=True):
+            copy = None if tensor is None else next(copies)
+            if only is None or id(holder) in only:
+                holder[name] = tensor
+                if copy is not None:
+                    put_back(tensor, copy)
+
+
+def put_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if tensor.shape != values.shape:
+            tensor.data = values.to(tensor.device, copy=True)
+        elif 0 not in (tensor.stride() if tensor.layout == torch.strided else ()):
+            tensor.data.copy_(values)
+        else:  # an expanded tensor has one element for many places
+            first = tuple(slice(None if stride else 1) for stride in tensor.stride())
+            tensor.data[first].copy_(values[first])

@@ -1,0 +1,70 @@
+"""What a Job's loops and steps share: its state, its rules, and how far it has come."""
+
+from instep._core import JobCall, Plan, PlanKind, Refused, Skips
+from instep.job import _hooks, _torch
+from instep.job._checks import ParameterWatch
+from instep.job._metrics import Metrics
+from instep.job._snapshot import Snapshot
+from instep.job._state import State
+from instep.job._team import Link, tell
+
+
+class Progress:
+    def __init__(
+        self, state: State, link: Link, skip_on: tuple[type[Exception], ...], max_skips: int
+    ) -> None:
+        self.state = state
+        self.link = link
+        self.skip_on = skip_on
+        self.max_skips = max_skips
+        self.skips = Skips(max_skips)
+        self.metrics = Metrics()
+        self.step_count = 0
+        self.batch_index = 0
+        self.epoch = 0
+        self.in_epoch = False
+        self.wants_to_stop = False
+        self.stopped = False
+        # A digest of what must be the same on all ranks for their models to stay equal.
+        self.history = 0
+        self.last_updates: list[int] = []
+        self.made_alone = _hooks.here.alone
+        self._warned: set[str] = set()
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.state.refresh()
+        self.snapshot = Snapshot(self.state)
+        self.parameter_watch = ParameterWatch(self.state)
+        for name in self.state.large_dicts():
+            self.warn_once(
+                f"state[{name!r}] is large, and is copied before every step; dicts are for small values"
+            )
+
+    def warn_once(self, text: str) -> None:
+        if self.link.rank == 0 and text not in self._warned:
+            self._warned.add(text)
+            tell("warning", f"warning: {text}")
+
+    def make_ready(self, what: str) -> None:
+        """Comes before `what`, which all ranks do together between steps."""
+        if _hooks.here.step is not None:
+            raise Refused(f"{what} cannot be inside `with job.step():`")
+        if _hooks.here.alone and not self.made_alone:
+            raise Refused(f"{what} needs all ranks, so it cannot be inside job.once or job.evaluate")
+        self.link.make_ready()
+
+    def meet(self, call: JobCall, batches: int, has_filler: bool = False) -> Plan | None:
+        """A resume point. None means that every rank has something to go on with."""
+        plan = self.link.team.meet(call, self.history, batches, has_filler, self.wants_to_stop)
+        if plan is not None:
+            if plan.kind == PlanKind.DIVERGED:
+                self.link.broken_by = (
+                    "its ranks' models may differ, since they did not end the last step alike. After the "
+                    "first update, every rank must make the same updates and run to the end of the block"
+                )
+                self.link.make_ready()
+            self.stopped = plan.kind == PlanKind.STOP
+        for ddp in self.state.ddps:
+            _torch.reorder_buckets(ddp)
+        return plan

@@ -1,0 +1,60 @@
+"""This rank's link to the other ranks and to the supervisor, which all Jobs of a world share."""
+
+import json
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from instep._core import Member, Refused, Team, Transaction, printable
+from instep.rank._torch import handle_of
+
+
+class Link:
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self.rank, self.size = team.rank, team.size
+        self.transaction = Transaction(team)
+        # Ends a step that an exception has left undecided. It is needed only if the program catches that.
+        self.unfinished: Callable[[], None] | None = None
+        self.broken_by = ""
+
+    def make_ready(self) -> None:
+        """Comes before each of a Job's calls to the other ranks."""
+        if self.broken_by:
+            raise Refused(f"this Job cannot go on: {self.broken_by}")
+        if finish := self.unfinished:
+            self.unfinished = None
+            finish()
+
+
+_links: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
+
+
+def in_a_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def link_to_world() -> Link:
+    world = dist.group.WORLD
+    if world not in _links:
+        member = Member.current()
+        team = member.make_team(handle_of(world)) if member else None
+        if team is None:
+            raise Refused(
+                "instep.Job needs instep's guard, which this process group lacks. Start the script with "
+                "`instep run` in place of torchrun, or its launcher with `instep watch`, or use instep.spawn"
+            )
+        _links[world] = Link(team)
+    return _links[world]
+
+
+def tell(event: str, text: str, **details: object) -> None:
+    """Shows the user a line, and adds it to the run's events."""
+    encoded = text.encode(errors="backslashreplace")
+    if member := Member.current():
+        member.note(event, encoded, json.dumps(details))
+    else:
+        print(f"instep: {printable(encoded)}", file=sys.stderr, flush=True)

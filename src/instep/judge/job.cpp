@@ -1,0 +1,71 @@
+#include "instep/judge/job.hpp"
+
+namespace instep::judge {
+namespace {
+
+using journal::Op;
+
+bool is_agreement(const Entry& entry) { return entry.record.call.op == Op::job_step; }
+
+// Where a rank is, by its open calls.
+struct Place {
+  bool in_step = false;
+  bool between_steps = false;
+  std::optional<Op> shared_call;  // job.once and the like
+};
+
+std::vector<Place> places_of(const Scene& scene) {
+  std::vector<Place> places(scene.ledger.size());
+  for (const auto& [id, group] : scene.ledger.groups()) {
+    Group::each_entry(group, [&](const Entry& entry) {
+      const Op op = entry.record.call.op;
+      Place& place = places[entry.rank];
+      place.in_step |= entry.record.in_step || is_agreement(entry);
+      place.between_steps |= op == Op::job_batch;
+      if (op == Op::job_once || op == Op::job_evaluate || op == Op::job_metrics || op == Op::job_loop) {
+        place.shared_call = op;
+      }
+    });
+  }
+  return places;
+}
+
+}  // namespace
+
+void excuse_ranks_that_drain(const Scene& scene, std::vector<Need>& needs) {
+  std::set<Rank> draining;
+  for (const Need& need : needs) {
+    if (need.entry != nullptr && is_agreement(*need.entry) && scene.stands(need)) {
+      draining.insert(need.rank);
+    }
+  }
+  for (Need& need : needs) {
+    if (need.entry != nullptr && need.entry->record.in_step) {
+      std::erase_if(need.missing, [&](Rank rank) { return draining.contains(rank); });
+    }
+  }
+}
+
+std::string hint_for_job(const Scene& scene, const Verdict& verdict) {
+  if (verdict.kind != Kind::mismatch && verdict.kind != Kind::left) {
+    return "";
+  }
+  const std::vector<Place> places = places_of(scene);
+  const auto stepping = std::ranges::count_if(places, &Place::in_step);
+  const auto between = std::ranges::count_if(places, &Place::between_steps);
+  if (stepping != 0 && between != 0 && stepping + between == std::ssize(places)) {
+    return "Every rank must enter `with job.step():` for every batch. To drop one, call step.skip() in the "
+           "block.";
+  }
+  if (stepping + between == 0 || stepping + between == std::ssize(places)) {
+    return "";
+  }
+  const auto shared =
+      std::ranges::find_if(places, [](const Place& place) { return place.shared_call.has_value(); });
+  const std::string all_call =
+      shared == places.end() ? ""
+                             : "Every rank must call " + std::string(name_of(*shared->shared_call)) + ". ";
+  return all_call + "No rank may leave a Job's loop alone: in place of `break`, call job.stop().";
+}
+
+}  // namespace instep::judge

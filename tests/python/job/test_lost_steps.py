@@ -1,0 +1,380 @@
+"""What a lost step must put back. Each of these would otherwise give a wrong model with no error."""
+
+import ctypes
+import gc
+import random
+import sys
+import time
+import weakref
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import instep
+
+from .parts import Training, batch_of, network, run_out_of_memory, same_bits, wrapped
+
+BAD = 999
+
+
+def check_same_as_calm(ranks, train, position, size=2):
+    """`train(keys)` returns weights. The last rank has one bad batch at `position`."""
+
+    def body(rank):
+        keys = [10 * rank + step for step in range(5)]
+        with_bad = [*keys[:position], BAD, *keys[position:]] if rank == size - 1 else keys
+        return train(with_bad), train(keys)
+
+    outcome = ranks(size, body)
+    for disturbed, calm in outcome.results:
+        assert same_bits(disturbed, calm)
+    assert [(skip["rank"], skip["batch"]) for skip in outcome.of("skip")] == [(size - 1, position)]
+    return outcome
+
+
+def fail_late(key):
+    """Peers are in their next call by then, which must be drained."""
+    if key == BAD:
+        time.sleep(0.1)
+        run_out_of_memory()
+
+
+@pytest.mark.parametrize("position", [0, 1, 2])
+@pytest.mark.parametrize("ddp", [{}, {"static_graph": True}], ids=str)
+def test_failure_before_forward_leaves_buckets_and_statistics_right(ranks_on_each_backend, position, ddp):
+    def train(keys):
+        training = Training(nn.BatchNorm1d(4), ddp=ddp)
+        for key in training.job.batches(keys):
+            with training.job.step():
+                fail_late(key)
+                training.train(key)
+        return training.weights()
+
+    check_same_as_calm(ranks_on_each_backend, train, position)
+
+
+def test_bucket_order_is_never_drained_when_a_second_forward_reorders(ranks_on_each_backend):
+    def train(keys):
+        training = Training()
+        for key in training.job.batches(keys):
+            with training.job.step():
+                training.backward(key)
+                fail_late(key)
+                training.loss(key + 1).backward()
+                training.optimizer.step()
+        return training.weights()
+
+    check_same_as_calm(ranks_on_each_backend, train, 0, size=3)
+
+
+def test_forward_without_gradients_on_the_failed_rank_does_not_switch_buffer_sync_off(ranks):
+    def train(keys):
+        training = Training(nn.BatchNorm1d(4))
+        for key in training.job.batches(keys):
+            with training.job.step():
+                if key == BAD:
+                    with torch.no_grad():
+                        training.loss(key)
+                    run_out_of_memory()
+                training.train(key)
+        return training.weights()
+
+    check_same_as_calm(ranks, train, 2)
+
+
+@pytest.mark.parametrize("update_in_block", [True, False])
+def test_scaler_that_has_unscaled_forgets_it_and_an_infinite_gradient_still_commits(ranks, update_in_block):
+    def train(keys):
+        scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+        training = Training(dtype=torch.float32, state=lambda _: {"scaler": scaler})
+        for key in training.job.batches(keys):
+            with training.job.step():
+                training.optimizer.zero_grad()
+                with torch.autocast("cpu", torch.bfloat16):
+                    loss = training.loss(key) * (torch.inf if key == 3 else 1)
+                scaler.scale(loss).backward()
+                scaler.unscale_(training.optimizer)
+                fail_late(key)
+                scaler.step(training.optimizer)
+                if update_in_block:
+                    scaler.update()
+            if not update_in_block:
+                scaler.update()
+        assert (training.job.step_count, scaler.get_scale()) == (5, 65536)
+        return training.weights()
+
+    check_same_as_calm(ranks, train, 1)
+
+
+def test_lbfgs_with_undo_takes_back_its_inner_updates(ranks):
+    def train(keys):
+        model = wrapped(network())
+        optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3, tolerance_change=0)
+        job = instep.Job({"model": model, "optimizer": optimizer})
+        for key in job.batches(keys):
+            evaluations = []
+
+            def closure(key=key, evaluations=evaluations):
+                evaluations.append(key)
+                if len(evaluations) == 3:
+                    fail_late(key)
+                optimizer.zero_grad()
+                loss = model(batch_of(key)).square().mean()
+                loss.backward()
+                return loss
+
+            with job.step(undo=True):
+                optimizer.step(closure)
+        return model.state_dict()
+
+    check_same_as_calm(ranks, train, 2)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.timeout(300)
+def test_compiled_model_loses_a_step_like_any_other(ranks, backend):
+    class Residual(nn.BatchNorm1d):
+        def forward(self, inputs):
+            return inputs + super().forward(inputs).sin()
+
+    def train(keys):
+        training = Training(Residual(4), ddp={"bucket_cap_mb": 25})
+        training.model = torch.compile(training.model, backend=backend)
+        training.job = instep.Job({"model": training.model, "optimizer": training.optimizer})
+        for key in training.job.batches(keys):
+            with training.job.step():
+                training.optimizer.zero_grad()
+                loss = training.loss(key)
+                fail_late(key)
+                loss.backward()
+                training.optimizer.step()
+        assert torch._dynamo.utils.counters["aot_autograd"]["ok"]
+        return training.weights()
+
+    check_same_as_calm(ranks, train, 1)
+
+
+def test_healthy_rank_never_sees_drained_data(worlds_on):
+    def body(rank):
+        job, seen = instep.Job({}), []
+        for key in job.batches([BAD, 1] if rank else [0]):
+            with job.step():
+                fail_late(key)
+                total = torch.ones(1)
+                dist.all_reduce(total)
+                seen.append(total.item())
+        for key in job.batches([BAD, 1] if rank else [0]):
+            with job.step():
+                fail_late(key)
+                seen.append(dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()[0].item())
+        return seen
+
+    for backend in ("shared_memory", "gloo"):
+        assert worlds_on(backend)(2, body).results == [[2, 2], [2, 2]]
+
+
+def test_small_state_is_put_back_in_place_even_if_changed_after_the_block(ranks):
+    class Warmup:
+        steps = 0
+
+        def state_dict(self):
+            return {"steps": self.steps}
+
+        def load_state_dict(self, state):
+            self.steps = state.pop("steps")
+
+    def body(rank):
+        history, warmup = [], Warmup()
+        counts = {"keys": history, "total": torch.zeros(1), "array": numpy.zeros(1)}
+        training = Training(state=lambda _: {"counts": counts, "warmup": warmup})
+        for key in training.job.batches([1, BAD, 2] if rank else [1, 2]):
+            training.optimizer.param_groups[0]["lr"] *= 0.5
+            with training.job.step():
+                history.append(key)
+                fail_late(key)
+                training.train(key)
+            counts["total"] += 1
+            counts["array"] += 1
+            warmup.steps += 1
+        rate = training.optimizer.param_groups[0]["lr"]
+        return (
+            history,
+            counts["keys"] is history,
+            counts["total"].item(),
+            counts["array"][0],
+            warmup.steps,
+            rate,
+        )
+
+    assert ranks(2, body).results == [([1, 2], True, 2, 2, 2, 0.025)] * 2
+
+
+def test_retry_draws_the_same_numbers_and_the_rank_that_dropped_its_batch_new_ones(ranks):
+    def body(rank):
+        job, draws = instep.Job({}), []
+        for index in job.batches(range(1 + rank)):
+            draws.append((random.random(), numpy.random.randn(), torch.rand(1).item()))
+            with job.step() as step:
+                if (rank, index) == (1, 0):
+                    step.skip("a bad draw")
+        return draws
+
+    healthy, dropper = ranks(2, body).results
+    assert healthy[0] == healthy[1]
+    assert all(first != second for first, second in zip(*dropper, strict=True))
+
+
+def test_batch_comes_again_as_it_was_although_the_program_edits_it(ranks):
+    def body(rank):
+        job, seen = instep.Job({}), []
+        batches = [
+            {"x": torch.ones(1), "y": numpy.ones(1), "bad": rank == 1 and key == 2} for key in range(3 + rank)
+        ]
+        for batch in job.batches(batches):
+            with job.step() as step:
+                batch["x"] *= 2
+                batch["y"] *= 2
+                seen.append((batch.pop("x").item(), batch["y"][0]))
+                if batch.pop("bad"):
+                    step.skip()
+        return seen
+
+    assert ranks(2, body).results == [[(2, 2)] * 4] * 2
+
+
+@pytest.mark.parametrize("place", ["forward", "after_forward", "backward"])
+def test_activations_of_a_failed_step_are_freed_before_the_next(ranks, place):
+    def body(rank):
+        gc.disable()
+        training, storages = Training(), []
+
+        def watch(_module, _inputs, output):
+            storages.append(weakref.ref(output.untyped_storage()))
+            if place == "forward" and rank == 1 and len(storages) == 1:
+                run_out_of_memory()
+            if place == "backward" and rank == 1 and len(storages) == 1:
+                output.register_hook(run_out_of_memory)
+
+        training.module[1].register_forward_hook(watch)
+        alive = []
+        for key in training.job.batches(range(1 + rank)):
+            alive += [storage() is not None for storage in storages]
+            with training.job.step():
+                outputs = {"logits": training.model(batch_of(key)).view(-1)}
+                loss = outputs["logits"].sum()
+                if place == "after_forward" and (rank, key) == (1, 0):
+                    run_out_of_memory()
+                loss.backward()
+                training.optimizer.step()
+        return alive
+
+    assert ranks(2, body).results == [[False], [False]]
+
+
+def test_rank_that_leaves_out_the_backward_pass_or_the_update_drops_its_batch(ranks_on_each_backend):
+    def body(rank):
+        training = Training(nn.BatchNorm1d(4))
+        for key in training.job.batches([1, -1, -2, -3, 2] if rank else [1, 2]):
+            with training.job.step():
+                if key == -1:
+                    continue
+                training.optimizer.zero_grad()
+                loss = training.loss(abs(key))
+                if key != -2:
+                    loss.backward()
+                if key != -3:
+                    training.optimizer.step()
+        return training.weights(), Training(nn.BatchNorm1d(4)).run([1, 2])
+
+    outcome = ranks_on_each_backend(2, body)
+    assert all(same_bits(*result) for result in outcome.results)
+    assert [skip["cause"].split(" that")[0] for skip in outcome.of("skip")] == [
+        *["it left out a forward or backward pass"] * 2,
+        "it left out an update",
+    ]
+
+
+def test_exception_that_the_program_catches_outside_the_block_drops_the_batch(ranks):
+    def train(keys):
+        training = Training(nn.BatchNorm1d(4))
+        for key in training.job.batches(keys):
+            try:
+                with training.job.step():
+                    loss = training.loss(key)
+                    if key == BAD:
+                        raise KeyError(key)
+                    loss.backward()
+                    training.optimizer.step()
+                    training.optimizer.zero_grad()
+            except KeyError:
+                pass
+        return training.weights()
+
+    check_same_as_calm(ranks, train, 1)
+
+
+def test_skip_is_logged_once_with_its_place_and_its_cause_as_text(ranks):
+    def body(rank):
+        job = instep.Job({}, skip_on=ValueError)
+        for _ in job.epochs(2):
+            for key in job.batches(range(2)):
+                with job.step():
+                    if (rank, job.step_count, key) == (1, 3, 1):
+                        raise ValueError("torn \x1b[31mimage\nmore")
+
+    (skip,) = ranks(2, body).of("skip")
+    assert (skip["rank"], skip["epoch"], skip["batch"], skip["step"]) == (1, 1, 1, 3)
+    assert skip["text"].startswith("rank 1 skips batch 1 in epoch 1: ValueError: torn ")
+    assert "\x1b" not in skip["text"] and "more" not in skip["text"]
+
+
+@pytest.mark.parametrize(("period", "warnings"), [(101, 0), (50, 2)])
+def test_more_than_one_skip_in_a_hundred_gets_a_warning_each_thousand_steps(ranks, period, warnings):
+    def body(rank):
+        job = instep.Job({})
+        for index in job.batches(range(2000)):
+            with job.step() as step:
+                if index % period == 0:
+                    step.skip()
+
+    assert len(ranks(2, body).of("warning")) == warnings
+
+
+@pytest.mark.timeout(300)
+def test_ten_thousand_steps_with_a_failure_in_every_tenth_leave_memory_flat(ranks):
+    def footprint():
+        """What malloc and Python have handed out. The resident size also moves with the heap's holes."""
+
+        class Heap(ctypes.Structure):
+            _fields_ = (("sizes", ctypes.c_size_t * 10),)
+
+        gc.collect()
+        mallinfo = ctypes.CDLL(None).mallinfo2
+        mallinfo.restype = Heap
+        sizes = mallinfo().sizes
+        return (sizes[4] + sizes[7]) // 1024, sys.getallocatedblocks()
+
+    def body(rank):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        job, marks = instep.Job({"model": model, "optimizer": optimizer}), []
+        for attempts, _ in enumerate(job.batches(range(20_000)), 1):
+            with job.step():
+                loss = model(torch.ones(16, 64)).sum()
+                if attempts % 20 == 10 * rank:
+                    run_out_of_memory()
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            if attempts in (1000, 10_000):
+                marks.append(footprint())
+            if attempts == 10_000:
+                job.stop()
+        return job.step_count, marks
+
+    for steps, ((kib_before, objects_before), (kib, objects)) in ranks(2, body).results:
+        assert steps == 9000
+        assert kib - kib_before < 64 and objects - objects_before < 500
