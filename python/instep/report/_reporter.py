@@ -132,10 +132,11 @@ class Reporter:
             self._supervisor.alert(self._alerts_due.pop(0), _ALERT_LIMIT)
 
     def _evidence(self, text: str, details: list[dict[str, Any]]) -> str:
+        line_at = functools.cache(functools.partial(source_line, self._plan.source))
         for rank in details:
             for thread in rank["threads"] + rank["children"]:
                 for frame in thread["frames"]:
-                    frame["text"] = source_line(self._plan.source, frame["file"], frame["line"])
+                    frame["text"] = line_at(frame["file"], frame["line"])
         return json.dumps({"format": 1, "text": text, "ranks": details}) + "\n"
 
     def _lookup_for(self, event: Event) -> Callable[[str, int], tuple[bytes, bytes]]:

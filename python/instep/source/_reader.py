@@ -7,17 +7,18 @@ import linecache
 import tokenize
 from collections.abc import Mapping
 
-from instep._core import Snapshot
+from instep._core import read_frozen
 from instep.source import VARIABLE
-from instep.source._current import open_snapshot
+from instep.source._libraries import is_library
 
 
 def source_line(variables: Mapping[str, str], file: str, line: int) -> str:
     """The line, stripped, as a process with these variables runs it. Empty if there is none."""
     lines = None
-    if variable := variables.get(VARIABLE):
+    launched, _, folder = variables.get(VARIABLE, "").partition(":")
+    if folder and not is_library(file):
         with contextlib.suppress(OSError):
-            if (text := _snapshot(variable).read(file)) is not None:
+            if (text := read_frozen(folder, int(launched), file)) is not None:
                 lines = lines_of(text)
     if lines is None:
         linecache.checkcache(file)
@@ -35,8 +36,3 @@ def lines_of(text: bytes) -> list[str]:
     except (SyntaxError, LookupError, UnicodeError):
         decoded = text.decode("utf-8-sig", "replace")
     return [line + "\n" for line in decoded.removesuffix("\n").split("\n")] if decoded else []
-
-
-@functools.lru_cache(maxsize=1)
-def _snapshot(variable: str) -> Snapshot:
-    return open_snapshot(variable)

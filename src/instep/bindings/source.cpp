@@ -129,6 +129,15 @@ py::object frozen_text(Snapshot& snapshot, const Path& path) {
   return text ? py::object(py::bytes(*text)) : py::none();
 }
 
+// Other threads go on meanwhile, since the disk may be stuck.
+py::object read_frozen(const Path& folder, std::int64_t launched, const Path& path) {
+  const auto text = raising_os_error([&] {
+    const py::gil_scoped_release unlocked;
+    return Snapshot(folder.bytes, source::FileTime(std::chrono::nanoseconds(launched))).read(path.bytes);
+  });
+  return text ? py::object(py::bytes(*text)) : py::none();
+}
+
 py::str real_path(const Snapshot& snapshot, const Path& path) {
   return path_object(snapshot.real_path(path.bytes).value_or(path.bytes));
 }
@@ -162,6 +171,7 @@ void bind_source(py::module_& module) {
       .def("cover", cover)
       .def("watch_writes", watch_writes);
   module.def("freeze", freeze);
+  module.def("read_frozen", read_frozen);
   module.def("calling_result_of", calling_result_of);
 }
 

@@ -144,3 +144,15 @@ def test_as_pid_1_it_takes_signals_and_waits_for_orphans(script, tmp_path, guard
         command, env=environment(tmp_path), cwd=tmp_path, capture_output=True, text=True, timeout=60
     )
     assert (result.returncode, result.stdout) == (128 + signal.SIGTERM, "True\nstopped\n"), result.stderr
+
+
+def test_verdict_comes_without_its_source_lines_where_they_cannot_be_read(instep, script):
+    train = script("""
+        import glob, os
+        (archive,) = glob.glob("out/*/launch.tar")
+        os.mkfifo("stuck")
+        os.replace("stuck", archive)
+        os.abort()
+    """)
+    result = instep("run", "--run-dir", "out", train)
+    assert result.status == 1 and "killed by SIGABRT  train.py:5\n" in result.stderr
