@@ -117,9 +117,12 @@ def test_time_in_which_the_job_was_frozen_does_not_count(start_instep, script):
     running = start_instep("run", "--stall-timeout", 3, *TWO, path)
     running.wait_for("ready", count=2)
     time.sleep(0.3)
-    os.kill(running.process.pid, signal.SIGSTOP)
+    job = running.processes()
+    for pid in job:
+        os.kill(pid, signal.SIGSTOP)
     time.sleep(4)
-    os.kill(running.process.pid, signal.SIGCONT)
+    for pid in job:
+        os.kill(pid, signal.SIGCONT)
     time.sleep(0.3)
     path.with_name("go").touch()
     check_healthy(running.wait())
