@@ -1,6 +1,7 @@
 """The warm parent's script. Its arguments are the record's path, and the modules to leave out."""
 
 if __name__ == "__main__":
+    import gc
     import sys
 
     del sys.path[: not sys.flags.safe_path]
@@ -15,3 +16,5 @@ if __name__ == "__main__":
     except BaseException as error:
         error.__traceback__ = without_launcher(error.__traceback__)
         raise
+    finally:
+        gc.unfreeze()  # or extensions would report as leaks what the shutdown could not collect

@@ -47,6 +47,16 @@ bool killed(const std::shared_ptr<Process>& process) {
   return process->facts.ending && process->facts.ending->signal;
 }
 
+// It has run its `finally` blocks and exit handlers, or has no group whose failure would make it run them.
+// Python's own shutdown takes longer than a restart.
+bool needs_no_more_time(const std::shared_ptr<Process>& process) {
+  const judge::RankFacts& facts = process->facts;
+  const bool joining =
+      !facts.threads.empty() &&
+      std::ranges::count(facts.threads[0].stack, "init_process_group", &journal::Frame::function) > 0;
+  return facts.ending || facts.exiting || (!facts.raised && (joining || !process->has_joined()));
+}
+
 }  // namespace
 
 Attempt::Attempt(const Settings& settings, EventQueue& events, Relay& relay, Forecast forecast)
@@ -135,7 +145,8 @@ bool Attempt::hold_court(os::Time now) {
     if (!outcome.pending && std::ranges::any_of(registry_.launched, failed)) {
       stop(SIGTERM, settings_.shutdown_timeout, now);
     }
-  } else if (outcome.stop_job || (verdict() && restart_is_due() && only_teardown_remains())) {
+  } else if (outcome.stop_job ||
+             (verdict() && restart_is_due() && std::ranges::all_of(registry_.launched, needs_no_more_time))) {
     stop_soon(now);
   }
   for (const pid_t pid : outcome.stop) {
@@ -144,13 +155,6 @@ bool Attempt::hold_court(os::Time now) {
     stopper_.stop(tree, SIGTERM, now + kTimeToTerminate, now + settings_.shutdown_timeout);
   }
   return outcome.pending;
-}
-
-// Every rank has run its `finally` blocks and exit handlers. Python's own shutdown takes longer than a
-// restart.
-bool Attempt::only_teardown_remains() const {
-  return std::ranges::all_of(registry_.launched,
-                             [](const auto& rank) { return rank->facts.ending || rank->facts.exiting; });
 }
 
 // Ends whatever the ranks have left behind.

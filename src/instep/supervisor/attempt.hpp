@@ -45,7 +45,6 @@ class Attempt {
 
   // Returns whether a verdict is on its way.
   bool hold_court(os::Time now);
-  [[nodiscard]] bool only_teardown_remains() const;
   bool clear_up(os::Time now, const std::vector<pid_t>& left, bool given_up);
   bool let_finish(const std::vector<pid_t>& left, os::Time now);
 

@@ -20,6 +20,7 @@ struct Process {
   // Reads its progress and its stacks from the kernel. `others` may know how to read its children.
   void sample(os::Time now, const std::map<pid_t, std::shared_ptr<Process>>& others);
   void sample_memory();
+  [[nodiscard]] bool has_joined() const { return timeout.has_value(); }
   void end(std::optional<int> wait_status, os::Time now);
 
   judge::RankFacts facts;
@@ -30,7 +31,7 @@ struct Process {
 
   std::weak_ptr<World> world;  // the last that it joined
   judge::Rank rank = 0;
-  std::optional<os::Duration> timeout;  // of that world, once it has joined one
+  std::optional<os::Duration> timeout;  // of that world; zero where the user chose it
   std::optional<Lingering> lingering;
 
  private:

@@ -236,7 +236,7 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
 
 Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::Returned& /*returned*/,
                                  os::Time now) {
-  const bool is_rank = process->facts.launched || process->timeout;
+  const bool is_rank = process->facts.launched || process->has_joined();
   if (is_rank && !process->lingering) {
     process->lingering.emplace(now);
   }

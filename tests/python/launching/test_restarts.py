@@ -226,3 +226,15 @@ def test_each_kind_of_program_restarts_as_it_started(instep, script, flags, star
     first, second = result.stdout.splitlines()
     assert first == second and starts_of(result.run_dir) == ["cold", starts]
     assert result.verdict["summary"] == "rank 0 raised AssertionError"
+
+
+@pytest.mark.slow
+def test_forked_rank_shuts_down_as_quietly_as_a_cold_one(instep, script):
+    train = script("""
+        import os, sys, torch
+        torch.optim.SGD([torch.ones(1)]).step()
+        sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+    """)
+    result = instep("run", "--max-restarts", 1, train, timeout=100)
+    assert starts_of(result.run_dir) == ["cold", "warm"]
+    assert result.stderr.endswith("restart 1 of 1\n")
