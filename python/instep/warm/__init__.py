@@ -10,7 +10,7 @@ ENTRY = os.path.join(os.path.dirname(__file__), "_entry.py")
 _LATE_NAMES = frozenset(
     {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "PYTEST_CURRENT_TEST"}
 )
-_LATE_PREFIXES = ("MASTER_", "GROUP_", "ROLE_", "TORCHELASTIC_", "INSTEP_", "_INSTEP_", "WANDB_")
+_LATE_PREFIXES = ("MASTER_", "GROUP_", "ROLE_", "TORCHELASTIC_", "INSTEP_", "_INSTEP_")
 
 
 def is_late(variable: str) -> bool:

@@ -83,7 +83,9 @@ class Preloader:
     def _require_order(self, container: str) -> None:
         package = container.partition(".")[0]
         if earlier := [name for name in self._out_of_order if name.partition(".")[0] != package]:
-            raise Unusable(f"{earlier[0]} is imported before torch, and cannot be imported ahead of time")
+            raise Unusable(
+                f"{earlier[0]} is imported before torch, and only a rank can import it; move it down"
+            )
 
     def _use_path(self, path: list[str]) -> None:
         sys.path[:] = [*path, *(entry for entry in self.library_path if entry not in path)]
