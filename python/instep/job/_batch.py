@@ -41,17 +41,18 @@ class Kept:
         return self._first is None and self._versions != list(map(_torch.version_of, self._tensors))
 
     def as_filler(self, length: int) -> list[Any]:
-        leaf = _cloned if self._copied else _same
+        leaf = _cloned if self._copied else _aliased
         return [_rebuilt(self._pristine[index % self.length], leaf) for index in range(length)]
 
     def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_inference():  # those count no versions
             self._tensors.append(tensor)
-        return _cloned(tensor) if self._copied else tensor
+        return _cloned(tensor) if self._copied else _aliased(tensor)
 
 
-def _same(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
+def _aliased(tensor: torch.Tensor) -> torch.Tensor:
+    """A gradient that the program asks for then goes to its tensor, and not to the kept one."""
+    return tensor if tensor.requires_grad or type(tensor) is not torch.Tensor else tensor.detach()
 
 
 def _cloned(tensor: torch.Tensor) -> torch.Tensor:

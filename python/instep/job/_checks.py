@@ -30,8 +30,10 @@ class ParameterWatch:
         self._all = [] if state.sharded_by else [it for it in state.parameters if _is_plain(it)]
         self._quiet = self._all
         self._next = 0
+        self._knows_quiet = False  # only a thorough check shows which parameters are
 
     def begin(self, thorough: bool) -> None:
+        thorough = thorough or not self._knows_quiet
         self._watched = self._all if thorough else self._quiet
         if not thorough and len(self._watched) > _WATCHED:
             self._watched = self._watched[self._next : self._next + _WATCHED]
@@ -53,6 +55,7 @@ class ParameterWatch:
             # Writing the same values is no change, and cuDNN's `flatten_parameters` does it in every step.
             restless = set(map(id, touched))
             self._quiet = [it for it in self._quiet if id(it) not in restless]
+            self._knows_quiet = True
         if changed:
             raise Refused(
                 f"parameter {self._state.name_of(changed[0])} changed before the step's update, which a lost "

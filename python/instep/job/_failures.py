@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import inspect
 import os
 import re
 import traceback
@@ -87,8 +88,15 @@ def release_tensors(
         traceback.clear_frames(link.__traceback__)
     # Those that are still running, such as the one around a context manager that wraps the step.
     frames += [running for running, _ in traceback.walk_tb(error.__traceback__)]
-    for variables in {id(it): it for it in (running.f_locals for running in frames)}.values():
-        _cut_graphs(list(variables.values()), first_node, depth=3)
+    for running in set(frames):
+        variables = running.f_locals
+        holders = [
+            name for name, value in list(variables.items()) if _cut_graphs([value], first_node, depth=3)
+        ]
+        # Before Python 3.13 a function's `f_locals` is a copy, which would keep them until it returns.
+        if running.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(variables, dict):
+            for name in holders:
+                del variables[name]
     for module in modules:
         _cut_graphs(
             [value for name, value in vars(module).items() if name not in _MODULE], first_node, depth=2
@@ -99,12 +107,17 @@ def release_tensors(
 _MODULE = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 
 
-def _cut_graphs(values: Iterable[Any], first_node: int, depth: int) -> None:
+def _cut_graphs(values: Iterable[Any], first_node: int, depth: int) -> bool:
+    """Returns whether the values hold a tensor."""
+    found = False
     for value in values:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             _torch.cut_from_graph(value, first_node)
+            found = True
         elif depth and issubclass(kind, dict | list | tuple) and len(value) <= _LONGEST_CONTAINER:
-            _cut_graphs(list(dict.values(value) if isinstance(value, dict) else value), first_node, depth - 1)
+            items = list(dict.values(value) if isinstance(value, dict) else value)
+            found |= _cut_graphs(items, first_node, depth - 1)
         elif depth and dataclasses.is_dataclass(kind):
-            _cut_graphs(list(getattr(value, "__dict__", {}).values()), first_node, depth - 1)
+            found |= _cut_graphs(list(getattr(value, "__dict__", {}).values()), first_node, depth - 1)
+    return found

@@ -1,5 +1,6 @@
 """`job.batches(...)`: gives each rank a batch for every step, until all have run out."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from instep._core import JobCall, Plan, PlanKind, Refused
-from instep.job import _hooks, _parcels, _random
+from instep.job import _fillers, _hooks, _parcels, _random
 from instep.job._batch import Accumulated, Kept
 from instep.job._progress import Progress
 from instep.job._step import Turn
@@ -37,6 +38,7 @@ class Batches:
         job = self._job
         job.make_ready("a loop over job.batches")
         if job.stopped:
+            job.warn_once("job.batches gives nothing after job.stop(), which ends only it and job.epochs")
             return
         _hooks.turns[:] = [turn for turn in _hooks.turns if turn.job is not job]
         job.refresh()
@@ -58,8 +60,12 @@ class Batches:
             job.snapshot.take()
             _hooks.turns.append(turn)
             try:
+                if turn.real:
+                    turn.weights = contextlib.ExitStack()
+                    _fillers.weigh_gradients(job.state, job.link, turn.real, turn.weights)
                 yield item
             finally:
+                turn.stop_weighing()
                 if self._accumulate is not None:
                     item.end()
                 if not (superseded := turn not in _hooks.turns):

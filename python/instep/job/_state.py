@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.parameter import is_lazy
 
@@ -48,6 +49,7 @@ class State:
             if option := _torch.unsupported_option(ddp):
                 raise Refused(f"a Job cannot undo the steps of a DDP model with {option}")
         self.optimized = [list(_parameters_of(optimizer)) for optimizer in self.optimizers]
+        self._replicated = _replicated_optimizers(self.optimizers, self.ddps)
         everything = _distinct(
             [
                 *(p for module in self.modules for p in module.parameters()),
@@ -72,6 +74,11 @@ class State:
         self.small = [entry for entry in self.others if size_of(entry.state_dict()) <= SMALL_BYTES]
         kinds = {type(part): part for part in (*self.submodules, *self.parameters, *self.optimizers)}
         self.sharded_by = next((kind.__name__ for kind, part in kinds.items() if _torch.is_sharded(part)), "")
+
+    def shared_rates(self) -> list[float]:
+        """The learning rates that must be the same on all ranks, except those that a device holds."""
+        rates = [group.get("lr") for optimizer in self._replicated for group in optimizer.param_groups]
+        return [float(rate) for rate in rates if isinstance(rate, float) or getattr(rate, "is_cpu", False)]
 
     def large_dicts(self) -> list[str]:
         plain = set(map(id, self.dicts))
@@ -98,6 +105,17 @@ def _optimizers_in(entry: Any) -> Iterator[Any]:
     if _is_stateful(entry) and hasattr(entry, "param_groups"):
         yield entry
         yield from (inner for inner in vars(entry).values() if isinstance(inner, torch.optim.Optimizer))
+
+
+def _replicated_optimizers(optimizers: list[Any], ddps: list[DDP]) -> list[Any]:
+    """Those whose parameters every rank holds alike."""
+    everywhere = [ddp for ddp in ddps if dist.is_initialized() and ddp.process_group is dist.group.WORLD]
+    shared = {id(it) for ddp in everywhere for it in ddp.parameters()}
+    return [
+        it
+        for it in optimizers
+        if not _torch.is_sharded(it) and shared.issuperset(map(id, _parameters_of(it)))
+    ]
 
 
 def _parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:

@@ -33,6 +33,12 @@ class Turn:
 
     def __init__(self, job: Progress) -> None:
         self.job = job
+        # They begin with the turn, since the program may run its backward pass before the block.
+        self.weights: contextlib.ExitStack | None = None
+
+    def stop_weighing(self) -> None:
+        if self.weights:
+            self.weights.close()
 
 
 class Step:
@@ -91,7 +97,7 @@ class Step:
         thorough = is_thorough(job.step_count)
         if not self._undo:
             job.parameter_watch.begin(thorough)
-        if thorough or turn.real or len(job.last_updates) < len(job.state.optimizers):
+        if thorough or len(job.last_updates) < len(job.state.optimizers):
             self._add_hooks(thorough)
         self._first_node = _torch.next_node_number()
         self._grad_enabled = torch.is_grad_enabled()
@@ -116,6 +122,7 @@ class Step:
             self._entry_copy = None
             _hooks.here.step = None
             self._job.link.transaction.leave()
+            self._turn.stop_weighing()
             if self._hooks:
                 self._hooks.close()
 
@@ -135,8 +142,6 @@ class Step:
         with contextlib.ExitStack() as hooks:
             idle = [it for it in range(len(state.optimizers)) if thorough or it not in job.last_updates]
             self._gradient_watch = GradientWatch(state, idle, hooks)
-            if self._turn.real:
-                _fillers.weigh_gradients(state, job.link, self._turn.real, hooks)
             self._hooks = hooks.pop_all()
 
     def _before_forward(self, ddp: DDP) -> None:
@@ -201,9 +206,8 @@ class Step:
             job.parameter_watch.check()
         for ddp in job.state.ddps:
             _torch.require_finished_backward(ddp)
-        if not job.link.transaction.agree(
-            len(self._updates), hash(tuple(self._updates)) % 2**64, block_ended
-        ):
+        digest = hash((*self._updates, *job.state.shared_rates())) if self._updates else 0
+        if not job.link.transaction.agree(len(self._updates), digest % 2**64, block_ended):
             raise Lost
         self._agreed = True
 

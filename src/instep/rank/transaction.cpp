@@ -199,7 +199,10 @@ bool Transaction::agree(std::uint32_t updates, std::uint64_t optimizers, bool bl
 // Where a peer waits in a collective, the agreement is what this rank has in its place.
 void Transaction::show_mismatch(const step::Mismatch& mismatch) const {
   if (mismatch.in_optimizers) {
-    throw Refusal("the ranks update with different optimizers in this step, so their models would differ");
+    throw Refusal(
+        "the ranks update with different optimizers or learning rates in this step, so their models would "
+        "differ. A schedule must not depend on a rank's own loss or len(loader); use job.metrics() and "
+        "len(job.batches(loader))");
   }
   if (!mismatch.lacked || mismatch.lacked->kind == step::Channel::Kind::message) {
     return;

@@ -173,6 +173,17 @@ def test_stop_on_one_rank_ends_both_loops_on_all_after_the_same_step(ranks, plac
     assert ranks(3, body).results == [(steps, tails, [], [])] * 3
 
 
+def test_outer_loop_that_a_stop_does_not_end_gets_one_warning(ranks):
+    def body(rank):
+        job = instep.Job({})
+        for _ in range(3):
+            for _ in job.batches(range(2)):
+                job.stop()
+
+    (warning,) = ranks(2, body).of("warning")
+    assert "job.epochs" in warning["text"]
+
+
 def test_break_on_all_ranks_is_no_fault(ranks):
     def body(rank):
         training = Training()

@@ -274,6 +274,35 @@ def test_activations_of_a_failed_step_are_freed_before_the_next(ranks, place):
     assert ranks(2, body).results == [[False], [False]]
 
 
+def test_outputs_of_a_lost_step_do_not_outlive_the_variables_that_name_them(ranks):
+    def body(rank):
+        training, storages = Training(), []
+        for key in training.job.batches(range(3)):
+            with training.job.step() as step:
+                logits = training.model(batch_of(key))
+                outputs = {"scores": logits.exp()}
+                storages += [weakref.ref(it.untyped_storage()) for it in (logits, outputs["scores"])]
+                if key == 0:
+                    step.skip()
+        return [storage() is not None for storage in storages]
+
+    assert ranks(1, body).results == [[False] * 4 + [True] * 2]
+
+
+def test_batch_comes_again_without_the_gradient_that_the_lost_step_gave_it(ranks):
+    def body(rank):
+        job, gradients = instep.Job({}), []
+        for inputs in job.batches(torch.ones(1) for _ in range(2 + 2 * rank)):
+            with job.step() as step:
+                inputs.requires_grad_().sum().backward()
+                gradients.append(inputs.grad.item())
+                if rank and job.batch_index in (1, 2):
+                    step.skip()
+        return gradients
+
+    assert ranks(2, body).results == [[1] * 4] * 2
+
+
 def test_rank_that_leaves_out_the_backward_pass_or_the_update_drops_its_batch(ranks_on_each_backend):
     def body(rank):
         training = Training(nn.BatchNorm1d(4))

@@ -9,7 +9,7 @@ from torch import nn
 
 import instep
 
-from .parts import Training, batch_of, network, run_out_of_memory, wrapped
+from .parts import Training, batch_of, network, run_out_of_memory, same_bits, wrapped
 
 
 def in_steps(training, action, **options):
@@ -294,6 +294,18 @@ def test_ranks_that_update_differently_are_stopped(ranks, updates, reason):
                     optimizers[number].step()
 
     assert reason in ranks.failing(2, body).verdict["summary"]
+
+
+def test_schedule_that_depends_on_a_ranks_own_number_of_batches_is_refused_before_the_update(ranks):
+    def body(rank):
+        training, keys = Training(), range(3 + rank)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(training.optimizer, len(keys))
+        with pytest.raises(RuntimeError, match=r"different optimizers or learning rates.*len\(loader\)"):
+            in_steps(training, lambda key, _: (training.train(key), scheduler.step()))
+        return training.job.step_count, training.weights()
+
+    (steps, first), (_, second) = ranks(2, body).results
+    assert steps == 1 and same_bits(first, second)
 
 
 def test_collective_after_the_update_warns_once_unless_undo(ranks):
