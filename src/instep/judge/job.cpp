@@ -11,6 +11,7 @@ bool is_agreement(const Entry& entry) { return entry.record.call.op == Op::job_s
 struct Place {
   bool in_step = false;
   bool between_steps = false;
+  bool between_epochs = false;
   std::optional<Op> shared_call;  // job.once and the like
 };
 
@@ -22,6 +23,7 @@ std::vector<Place> places_of(const Scene& scene) {
       Place& place = places[entry.rank];
       place.in_step |= entry.record.in_step || is_agreement(entry);
       place.between_steps |= op == Op::job_batch;
+      place.between_epochs |= op == Op::job_epoch;
       if (op == Op::job_once || op == Op::job_evaluate || op == Op::job_metrics || op == Op::job_loop) {
         place.shared_call = op;
       }
@@ -57,15 +59,21 @@ std::string hint_for_job(const Scene& scene, const Verdict& verdict) {
     return "Every rank must enter `with job.step():` for every batch. To drop one, call step.skip() in the "
            "block.";
   }
-  if (stepping + between == 0 || stepping + between == std::ssize(places)) {
+  const auto looping =
+      stepping + between != 0 ? stepping + between : std::ranges::count_if(places, &Place::between_epochs);
+  if (looping == std::ssize(places)) {
     return "";
   }
   const auto shared =
       std::ranges::find_if(places, [](const Place& place) { return place.shared_call.has_value(); });
-  const std::string all_call =
-      shared == places.end() ? ""
-                             : "Every rank must call " + std::string(name_of(*shared->shared_call)) + ". ";
-  return all_call + "No rank may leave a Job's loop alone: in place of `break`, call job.stop().";
+  std::string hint = shared == places.end()
+                         ? ""
+                         : "Every rank must call " + std::string(name_of(*shared->shared_call)) + ".";
+  if (looping != 0) {
+    hint += hint.empty() ? "" : " ";
+    hint += "No rank may leave a Job's loop alone: in place of `break`, call job.stop().";
+  }
+  return hint;
 }
 
 }  // namespace instep::judge

@@ -5,8 +5,8 @@
 //   group RANKS           makes the next group, from 1
 //   RANKS OPERATION ...   a call and a wait for it, such as `0,2-4 all_reduce float32[9] line=21`
 //   RANKS VERB ...        see `act`
-// Calls take `async`, `device`, `uneven`, `max`, `gradients=PASS`, and `in=GROUP`, `root=`, `tag=`, `parts=`,
-// `line=`, `thread=` and `timeout=SECONDS`.
+// Calls take `async`, `device`, `uneven`, `max`, `in_step`, `gradients=PASS`, and `in=GROUP`, `root=`,
+// `tag=`, `parts=`, `line=`, `thread=` and `timeout=SECONDS`.
 #pragma once
 
 #include <sstream>
@@ -68,6 +68,12 @@ class Scenario : public Host {
  private:
   using Type = Record::Kind;
   using Cause = journal::Raised::Cause;
+
+  static inline const std::map<std::string, Op> kJobCalls{{"next_epoch", Op::job_epoch},
+                                                          {"next_batch", Op::job_batch},
+                                                          {"agreement", Op::job_step},
+                                                          {"job.once", Op::job_once},
+                                                          {"job.metrics", Op::job_metrics}};
 
   static std::vector<Rank> ranks_in(const std::string& text) {
     std::vector<Rank> ranks;
@@ -181,7 +187,9 @@ class Scenario : public Host {
 
   [[nodiscard]] Record call(Record record, const std::string& operation) const {
     journal::Call& made = record.call;
-    made.op = named(operation, Op::new_group);
+    const auto of_job = kJobCalls.find(operation);
+    made.op = of_job == kJobCalls.end() ? named(operation, Op::new_group) : of_job->second;
+    record.in_step = has("in_step");
     if (const auto size = words_.size() > 2 ? words_[2].find('[') : std::string::npos;
         size != std::string::npos) {
       made.dtype = named(words_[2].substr(0, size), journal::DType::bytes);
@@ -192,7 +200,7 @@ class Scenario : public Host {
     made.parts =
         value("tag", value("parts")) | (made.point_to_point() && has("device") ? journal::kDeviceMessage : 0);
     record.lane = has("device") ? Lane::device : Lane::cpu;
-    record.lane = made.op >= Op::init_process_group ? Lane::setup : record.lane;
+    record.lane = made.op == Op::init_process_group || made.op == Op::new_group ? Lane::setup : record.lane;
     record.blocking = !has("async") && record.lane != Lane::setup;
     record.backward_passes = value("gradients");
     record.origin = record.backward_passes != 0 ? journal::Origin::ddp_gradients : journal::Origin::user;
