@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import cpp_contenders
 import frozen_source
+import job_cost
 import machine
 import python_contenders
 import starting
@@ -74,7 +75,7 @@ PYTHON_SECTIONS = {
         kind=CpuShare,
     ),
 }
-SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision", "starting", "source"]
+SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision", "starting", "source", "job"]
 
 
 def in_turns(contenders: Iterable[str], launches: int, what: str) -> Iterator[str]:
@@ -149,6 +150,8 @@ def main() -> int:
         tables[starting.TITLE] = starting.measure(arguments.launches)
     if "source" in arguments.sections:
         tables[frozen_source.TITLE] = frozen_source.measure(arguments.launches)
+    if "job" in arguments.sections:
+        tables[job_cost.TITLE] = job_cost.measure(*effort)
 
     if arguments.json:
         sections = {title: [row.as_json() for row in rows] for title, rows in tables.items()}
