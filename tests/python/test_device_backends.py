@@ -374,3 +374,33 @@ def test_observe_leaves_the_timeout_and_the_watchdog_alone(instep, script):
     """)
     result = instep("run", "--observe", path)
     assert result.verdict["summary"] == "rank 0 was killed by SIGABRT", result.stderr
+
+
+@any_backend
+@program("""
+    import instep
+    start()
+
+    def train(values):
+        torch.manual_seed(0)
+        module = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)).to(device)
+        model = torch.nn.parallel.DistributedDataParallel(module, bucket_cap_mb=1e-6)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+        job, steps = instep.Job({"model": model, "optimizer": optimizer}), []
+        for value in job.batches(values):
+            with job.step() as step:
+                optimizer.zero_grad()
+                inputs = ones() * value
+                if value < 0:  # late in the backward pass
+                    inputs.requires_grad_().register_hook(lambda _: ones(1 << 58))
+                model(inputs).square().sum().backward()
+                optimizer.step()
+            steps.append("lost" if not step.committed else "filler" if step.filler else "real")
+        return steps, torch.nn.utils.parameters_to_vector(model.parameters())
+
+    steps, disturbed = train([[1, 2], [4, -1, 5, -1, 6]][rank])
+    assert steps == ["real", "lost", "real", "lost", ["filler", "real"][rank]], steps
+    assert torch.equal(disturbed, train([[1, 2, 6], [4, 5, 6]][rank])[1])
+""")
+def test_job_with_lost_steps_and_a_filler_ends_as_an_undisturbed_one(world):
+    world.check_healthy()

@@ -205,7 +205,14 @@ class Step:
         if not self._undo:
             job.parameter_watch.check()
         for ddp in job.state.ddps:
-            _torch.require_finished_backward(ddp)
+            try:
+                _torch.require_finished_backward(ddp)
+            except RuntimeError:
+                if job.link.transaction.lost():  # the program may have caught the echo
+                    raise Lost from None
+                if self._updates:
+                    raise
+                self.skip("it left the block with a backward pass unfinished")
         digest = hash((*self._updates, *job.state.shared_rates())) if self._updates else 0
         if not job.link.transaction.agree(len(self._updates), digest % 2**64, block_ended):
             raise Lost

@@ -53,7 +53,7 @@ class Loop:
     def backward(self, key):
         loss = self.loss(key)
         if key == BAD:
-            run_out_of_memory()
+            raise torch.OutOfMemoryError  # a compiler would leave out an allocation that nothing uses
         loss.backward()
 
     def update(self):
@@ -175,6 +175,14 @@ class CatchesInTheBlock(Loop):
             self.update()
 
 
+class CatchesInTheMiddleOfBackward(CatchesInTheBlock):
+    def backward(self, key):
+        with contextlib.ExitStack() as hooks:
+            if key == BAD:
+                hooks.enter_context(self.module[0].weight.register_hook(run_out_of_memory))
+            self.loss(key).backward()
+
+
 class BackwardBeforeTheBlock(Loop):
     def step(self, job, key):
         self.loss(key).backward()
@@ -194,26 +202,28 @@ class ClampsToNoEffectBeforeForward(Loop):
 compiled = functools.partial(torch.compile, backend="aot_eager")
 
 
-class CompiledInPlace(Loop):
+class Compiled(WarmupThenCosineWithATensorRate):
+    ddp_options = (("bucket_cap_mb", 25),)  # the compiler refuses tiny buckets
+
+
+class CompiledInPlace(Compiled):
     def wrap(self, model):
         self.module.compile(backend="aot_eager")
         return model
 
 
-class CompiledWrapper(Loop):
-    ddp_options = (("bucket_cap_mb", 25),)
-
+class CompiledWrapper(Compiled):
     def wrap(self, model):
         return compiled(model)
 
 
-class CompiledOptimizer(WarmupThenCosineWithATensorRate):
+class CompiledOptimizer(Compiled):
     def train(self, rank):
         self.optimizer.step = compiled(self.optimizer.step)
         return super().train(rank)
 
 
-class CompiledStep(WarmupThenCosineWithATensorRate):
+class CompiledStep(Compiled):
     def train(self, rank):
         self.backward, self.update = compiled(self.backward), compiled(self.update)
         return super().train(rank)
@@ -222,7 +232,7 @@ class CompiledStep(WarmupThenCosineWithATensorRate):
 QUICK = (
     *(Loop, Fused, ForeachWithGroupsAndBucketViews, WarmupThenCosineWithATensorRate, Plateau),
     *(LoaderWithWorkers, ProgressBar, ReportsInTheLoop, NoSyncByHand, StepInAContextManager),
-    *(CatchesInTheBlock, BackwardBeforeTheBlock, ClampsToNoEffectBeforeForward),
+    *(CatchesInTheBlock, CatchesInTheMiddleOfBackward, BackwardBeforeTheBlock, ClampsToNoEffectBeforeForward),
 )
 COMPILED = (CompiledInPlace, CompiledWrapper, CompiledOptimizer, CompiledStep)
 

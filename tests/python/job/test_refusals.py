@@ -142,6 +142,18 @@ def test_misuse_is_refused_even_if_its_type_is_in_skip_on(ranks, misuse):
     assert not ranks(2, body).of("skip")
 
 
+def test_parameter_that_gets_no_gradient_raises_ddps_own_error_before_the_update(ranks):
+    def body(rank):
+        training = Training()
+        training.module[0].forward = lambda inputs: inputs
+        with pytest.raises(RuntimeError, match="find_unused_parameters"):
+            training.run([rank])
+        return training.weights()
+
+    outcome = ranks(2, body)
+    assert same_bits(outcome.results[0], network().state_dict()) and not outcome.of("skip")
+
+
 def test_bad_arguments_are_named(ranks):
     def body(rank):
         job = instep.Job({})
@@ -232,6 +244,21 @@ def test_break_on_one_rank_gets_a_verdict_that_names_stop(ranks, before_step, th
     verdict = ranks.failing(2, body).verdict
     assert verdict["kind"] == ("left" if then == "exit" else "mismatch")
     assert "job.stop()" in verdict["hint"]
+
+
+@pytest.mark.parametrize(("fault", "hint"), [("break", "job.stop()"), ("metrics", "must call job.metrics")])
+def test_what_one_rank_does_alone_between_epochs_gets_a_verdict_that_says_so(ranks, fault, hint):
+    def body(rank):
+        job = instep.Job({})
+        for _ in job.epochs(2):
+            if (rank, fault) == (0, "break"):
+                break
+            if rank == 0:
+                job.metrics()
+        dist.barrier()
+
+    verdict = ranks.failing(2, body).verdict
+    assert verdict["kind"] == "mismatch" and hint in verdict["hint"]
 
 
 def test_rank_that_passes_the_block_by_gets_a_verdict_that_names_skip(ranks):
