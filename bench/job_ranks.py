@@ -5,7 +5,6 @@ Arguments: RESULTS.json SECONDS FIGURE, where the figure is `added:MODEL` or `lo
 
 import json
 import random
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -28,7 +27,8 @@ LAYERS: dict[str, Callable[[int], list[nn.Module]]] = {
     "mid": lambda width: [nn.Linear(width, width) for _ in range(100)],
 }
 WARM_UP = 5  # the first steps check every parameter
-STEPS_IN_A_ROUND = 100
+# Other work on the machine only adds time, so the fastest of many short rounds counts.
+ROUNDS, STEPS_IN_A_ROUND = 200, 10
 
 
 class NoUpdate(torch.optim.Optimizer):
@@ -71,7 +71,7 @@ def added_to_a_step(name: str, seconds: float) -> dict[str, float]:
             torch._foreach_copy_(copies, buffers)
 
     def least(action: Callable[[], object]) -> float:
-        return min(seconds_of(lambda: [action() for _ in range(STEPS_IN_A_ROUND)]) for _ in range(5))
+        return min(seconds_of(lambda: [action() for _ in range(STEPS_IN_A_ROUND)]) for _ in range(ROUNDS))
 
     # Before the Job is made, since its hooks stay.
     plain = least(work) / STEPS_IN_A_ROUND
@@ -81,7 +81,7 @@ def added_to_a_step(name: str, seconds: float) -> dict[str, float]:
             work()
         if job.step_count % STEPS_IN_A_ROUND == WARM_UP:
             marks.append(time.perf_counter())
-            if len(marks) > 5 and marks[-1] - marks[0] > seconds:
+            if len(marks) > ROUNDS and marks[-1] - marks[0] > seconds:
                 job.stop()
     in_job, copied = min(numpy.diff(marks)) / STEPS_IN_A_ROUND, least(copy) / STEPS_IN_A_ROUND
     return {f"added:{name}": slowest(in_job - plain - copied), f"copy:{name}": copied}
@@ -108,7 +108,7 @@ def lost_step(name: str, seconds: float) -> dict[str, float]:
                 raise torch.OutOfMemoryError
             optimizer.step()
     spans = numpy.diff(marks)
-    return {f"lost:{name}": slowest(statistics.median(spans[1::2]) - statistics.median(spans[::2]))}
+    return {f"lost:{name}": slowest(min(spans[1::2]) - min(spans[::2]))}
 
 
 def main(results: str, seconds: str, figure: str) -> None:
