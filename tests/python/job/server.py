@@ -7,10 +7,12 @@ from multiprocessing.connection import Listener
 from pathlib import Path
 
 import cloudpickle
+import pytest  # noqa: F401 (most bodies would import it, in every rank)
 import torch
 import torch._dynamo  # the first optimizer would import it, in every rank
 import torch.distributed as dist
 
+from instep import Job  # noqa: F401 (likewise)
 from instep.job._team import tell
 
 
