@@ -63,6 +63,8 @@ if(SKBUILD)
   enable_language(C)
   pybind11_add_module(_core NO_EXTRAS ${bindings})
   target_link_libraries(_core PRIVATE instep)
+  # Keeps pybind11's state apart from torch's, whose every call would otherwise run through our copy of it.
+  target_compile_definitions(_core PRIVATE PYBIND11_COMPILER_TYPE="_instep")
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
 
   install(TARGETS instep _core LIBRARY DESTINATION instep)

@@ -67,7 +67,7 @@ class GuardedCall {
       : operator_(known), stack_(stack), pass_on_(pass_on) {}
 
   void run(rank::Member& member, c10d::ProcessGroup& process_group, std::shared_ptr<rank::Group> group,
-           Invocation call) {
+           Invocation&& call) {
     const auto backend = process_group.getBackend(call.device.type());
     const bool on_gloo = call.device.is_cpu() ? group->on_gloo : backend->getBackendName() == "gloo";
     const bool on_nccl = !on_gloo && is_nccl(*backend);
@@ -94,7 +94,7 @@ class GuardedCall {
 
  private:
   void on_its_route(rank::Member& member, const c10::intrusive_ptr<c10d::Backend>& backend, bool on_gloo,
-                    bool on_nccl, Invocation call) {
+                    bool on_nccl, Invocation&& call) {
     if (!on_gloo) {
       return recorded([&] { on_nccl ? run_on_nccl(watched_, record_, call, stack_, pass_on_) : pass_on_(); });
     }
@@ -113,7 +113,7 @@ class GuardedCall {
     adapted ? adapted_to_gloo(call, *backend) : unchanged_on_gloo(*backend);
   }
 
-  void in_shared_memory(Invocation call) {
+  void in_shared_memory(Invocation&& call) {
     const rank::Group& group = *watched_.group;
     validate(call, group.rank, group.size());
     const bool async = call.async;

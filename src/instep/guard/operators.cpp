@@ -63,7 +63,7 @@ void no_data(Invocation& call, const Operator& /*self*/, Arguments a, int /*size
 }
 
 void in_place(Invocation& call, const Operator& /*self*/, Arguments a, int /*size*/) {
-  call.steps.push_back({.outputs = only_tensor(call, a[0])});
+  call.steps.emplace_back().outputs = only_tensor(call, a[0]);
 }
 
 void in_place_coalesced(Invocation& call, const Operator& /*self*/, Arguments a, int /*size*/) {

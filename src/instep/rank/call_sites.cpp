@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 namespace instep::rank {
 
 using journal::Frame;
@@ -48,19 +50,26 @@ Origin combine(Origin inner, Origin outer) {
 }  // namespace
 
 const CallSites::Known& CallSites::know(const FrameReader& reader, const FrameReader::Position& position) {
-  constexpr std::size_t kEntries = 509;
-  thread_local std::vector<Known> cache(kEntries);
-  Known& known = cache[position.instruction / 2 % kEntries];
-  if (known.of != this || known.position != position) {
-    const std::vector<Frame> frame{reader.resolve(position)};
-    known = {.of = this,
-             .position = position,
-             .origin = origin_of(frame[0]),
-             .runs_engine = frame[0].function == "_engine_run_backward"};
-    if (interpreter_.users_frame(frame) != nullptr) {
-      known.owner = interpreter_.is_users(frame[0].file) ? Known::Owner::user : Known::Owner::package;
-      known.site = {writer_.file_id(frame[0].file), static_cast<std::uint32_t>(frame[0].line)};
-    }
+  constexpr std::size_t kHashes = 251;
+  constexpr std::size_t kWays = 4;
+  thread_local std::vector<Known> cache(kHashes * kWays);
+  const auto holds = [&](const Known& entry) { return entry.of == this && entry.position == position; };
+  // Several entries for each hash: two frames of one deep stack would otherwise evict each other at each
+  // call.
+  const auto entries = std::span(cache).subspan(position.instruction / 2 % kHashes * kWays, kWays);
+  if (const auto found = std::ranges::find_if(entries, holds); found != entries.end()) {
+    return *found;
+  }
+  std::shift_right(entries.begin(), entries.end(), 1);
+  Known& known = entries[0];
+  const std::vector<Frame> frame{reader.resolve(position)};
+  known = {.of = this,
+           .position = position,
+           .origin = origin_of(frame[0]),
+           .runs_engine = frame[0].function == "_engine_run_backward"};
+  if (interpreter_.users_frame(frame) != nullptr) {
+    known.owner = interpreter_.is_users(frame[0].file) ? Known::Owner::user : Known::Owner::package;
+    known.site = {writer_.file_id(frame[0].file), static_cast<std::uint32_t>(frame[0].line)};
   }
   return known;
 }
