@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FakeProcessGroup
 
-IDLE_SECONDS = 3
+IDLE_SECONDS = 6  # long enough for instep to look at the idle ranks
 CALLS_TO_FILL_THE_JOURNAL = 50_000
 FURTHER_CALLS = 500_000
 
@@ -30,9 +30,18 @@ def call_on_a_backend_that_does_nothing(seconds: float) -> dict[str, float]:
     return {"call": min(times) / calls}
 
 
+def field_of(pid: int, file: str, name: str) -> int:
+    lines = Path("/proc", str(pid), file).read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(name))
+
+
 def supervisors_memory() -> int:
-    pages = Path("/proc", str(os.getppid()), "statm").read_text().split()[1]
-    return int(pages) * os.sysconf("SC_PAGE_SIZE")
+    """All that is resident in the supervisor, and the pages that its keeper does not share with it."""
+    supervisor = os.getppid()
+    keeper = field_of(supervisor, "status", "PPid:")
+    return 1024 * (
+        field_of(supervisor, "smaps_rollup", "Rss:") + field_of(keeper, "smaps_rollup", "Private_")
+    )
 
 
 def supervisor_while_ranks_rest() -> dict[str, float]:

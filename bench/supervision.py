@@ -48,7 +48,7 @@ def measure(launches: int, seconds: float) -> list[Ceiling]:
     verdict = Ceiling("from a mismatch to its verdict", "s", [], 0.5)
     gone = Ceiling("until all processes are gone, with a rank that swallows the error", "s", [], 3)
     cpu = Ceiling("an idle supervisor's CPU", "% of a core", [], 1)
-    memory = Ceiling("an idle supervisor's memory", "MiB", [], 60)
+    memory = Ceiling("an idle supervisor's memory, with its keeper's", "MiB", [], 60)
     growth = Ceiling("its growth, with the journals, over half a million calls", "MiB", [], 1)
     for _ in range(launches):
         stock, guarded = (launch(name, 1, ["call"], seconds, _SCRIPT)["call"] for name in ("Gloo", "instep"))
