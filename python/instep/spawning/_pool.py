@@ -76,10 +76,24 @@ def give_back(host: Host) -> None:
 
 
 def _environment() -> dict[str, str]:
-    variables = without_late_variables(os.environ)
+    variables = without_late_variables(os.environ) | _interpreter_options()
     if cache := os.environ.get("INSTEP_CACHE_DIR"):
         variables["INSTEP_CACHE_DIR"] = cache
     return variables
+
+
+def _interpreter_options() -> dict[str, str]:
+    """The caller's `python -O`, `-W` and the like, which mp.spawn also passes on."""
+    options = {
+        "PYTHONOPTIMIZE": sys.flags.optimize,
+        "PYTHONDONTWRITEBYTECODE": sys.flags.dont_write_bytecode,
+        "PYTHONNOUSERSITE": sys.flags.no_user_site,
+        "PYTHONDEVMODE": int(sys.flags.dev_mode),
+        "PYTHONUTF8": sys.flags.utf8_mode,
+        "PYTHONFAULTHANDLER": int("faulthandler" in sys._xoptions),
+        "PYTHONWARNINGS": ",".join(sys.warnoptions),
+    }
+    return {name: str(value) for name, value in options.items() if value}
 
 
 def _inheritance(several_ranks: bool) -> object:

@@ -156,3 +156,15 @@ def test_notebook_spawns_functions_of_its_cells_and_can_interrupt_them(tmp_path,
     finally:
         client.stop_channels()
         kernel.shutdown_kernel()
+
+
+def test_ranks_have_the_callers_interpreter_options(python, script):
+    path = script("""
+        import instep, sys
+        def options(rank):
+            return sys.flags.optimize, sys.flags.dev_mode, sys.warnoptions
+        if __name__ == "__main__":
+            print([instep.spawn(options) for _ in range(2)] == [[options(0)]] * 2, __debug__)
+    """)
+    result = python("-O", "-X", "dev", "-W", "error::UserWarning", path).wait()
+    assert (result.status, result.stdout, result.stderr) == (0, "True False\n", "")
