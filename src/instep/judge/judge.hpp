@@ -35,6 +35,11 @@ struct Opinion {
 Opinion examine(const Ledger& ledger, std::span<const RankFacts* const> ranks, const Policy& policy,
                 Time now);
 
+// For a world in which nobody waits for a call, and no rank that is left makes progress. Never a verdict,
+// since a job may rest on purpose.
+std::optional<Notice> notice_idleness(const Ledger& ledger, std::span<const RankFacts* const> ranks,
+                                      const Policy& policy, Time now);
+
 // For a world that only this host can reach. `spare` processes have not joined it, and still could.
 std::string hint_for_absence(int size, int joined, int spare);
 

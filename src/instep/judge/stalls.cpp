@@ -159,6 +159,32 @@ bool in_debugger(const RankFacts& facts) {
   });
 }
 
+std::optional<Notice> notice_idleness(const Ledger& ledger, std::span<const RankFacts* const> ranks,
+                                      const Policy& policy, Time now) {
+  const Scene scene(ledger, ranks, now);
+  std::vector<Rank> idle;
+  Time since{};
+  for (Rank rank = 0; rank < ledger.size(); ++rank) {
+    const RankFacts* facts = scene.facts(rank);
+    if (facts == nullptr || (!facts->ending && !facts->measured)) {
+      return std::nullopt;
+    }
+    since = std::max({since, facts->last_progress, facts->last_debugged});
+    if (!facts->ending) {
+      idle.push_back(rank);
+    }
+  }
+  if (idle.empty() || now - since < policy.stall_notice) {
+    return std::nullopt;
+  }
+  return Notice{{.kind = Kind::stalled,
+                 .summary = agree(idle, "has", "have") + " been idle for " + describe(now - since) +
+                            ", outside any collective",
+                 .hint = hint_about_loader(scene, idle[0]),
+                 .ranks = scene.lines()},
+                since};
+}
+
 void find_stall(const Scene& scene, const Policy& policy, const std::optional<Cycle>& cycle,
                 Opinion& opinion) {
   const bool debugging = std::ranges::any_of(

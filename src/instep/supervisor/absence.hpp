@@ -5,7 +5,14 @@
 
 namespace instep::supervisor {
 
-// Adds a hint to an `absent` verdict or notice, if there are too few of them.
-void explain_absence(const World& world, judge::Verdict& verdict);
+// Ranks that disagree in init_process_group wait in several worlds. One speaks for all.
+struct Absence {
+  std::vector<World*> splinters;
+  bool told_by_another = false;
+};
+
+// Adds a hint to an `absent` verdict or notice, if the missing processes wait elsewhere or are too few.
+Absence explain_absence(const World& world, std::span<const std::shared_ptr<World>> worlds,
+                        judge::Verdict& verdict, os::Time now);
 
 }  // namespace instep::supervisor

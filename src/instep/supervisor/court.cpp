@@ -21,12 +21,24 @@ bool sample_is_due(const World& world, const judge::Opinion& opinion, os::Time n
          std::clamp<os::Duration>(age_at_last, std::chrono::milliseconds(100), std::chrono::seconds(1));
 }
 
+// Ranks that make calls are never sampled for this. One that lingers gets notices of its own.
+bool idleness_is_worth_a_look(const World& world, const judge::Policy& policy, os::Time now) {
+  const auto interval = std::clamp<os::Duration>(policy.stall_notice / 4, std::chrono::milliseconds(200),
+                                                 std::chrono::seconds(2));
+  return !world.settled && now - world.sampled_at >= interval &&
+         std::ranges::all_of(world.processes(), [&](const auto& process) {
+           return process && (process->facts.ending ||
+                              (!process->lingering && process->facts.last_progress <= now - interval));
+         });
+}
+
 }  // namespace
 
 Court::Outcome Court::sit(os::Time now, bool hurry) {
   Outcome outcome;
   head_start_ = hurry ? judge::kGrace : os::Duration{};
-  std::erase_if(registry_.worlds, [&](const std::shared_ptr<World>& world) {
+  // A copy, since one world's hearing looks at the others.
+  for (const std::shared_ptr<World>& world : std::vector(registry_.worlds)) {
     newest_world_ = std::max(newest_world_, world->id);
     ranks_have_world_ |= world->of_launched_ranks;
     const bool pending_before = std::exchange(outcome.pending, false);
@@ -35,8 +47,10 @@ Court::Outcome Court::sit(os::Time now, bool hurry) {
     const bool finished =
         !outcome.pending && world->deserted() && (!world->of_launched_ranks || world->stop_at == os::kNever);
     outcome.pending |= pending_before;
-    return finished;
-  });
+    if (finished) {
+      std::erase(registry_.worlds, world);
+    }
+  }
   if (!settings_.watch && !dismissed_ && !outcome.pending && !ranks_convicted()) {
     hear_launch(now, outcome);
   }
@@ -73,18 +87,32 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
       }
     }
     opinion = world.examine(settings_.policy, now + head_start_);
+  } else if (!opinion.waiting_since && !opinion.pending &&
+             idleness_is_worth_a_look(world, settings_.policy, now)) {
+    sample(world.processes(), now);
+    world.sampled_at = now;
+    opinion.notice = world.notice_idleness(settings_.policy, now);
   }
   outcome.pending = opinion.pending;
   if (opinion.verdict) {
-    explain_absence(world, *opinion.verdict);
+    const Absence absence = explain_absence(world, registry_.worlds, *opinion.verdict, now);
+    if (absence.told_by_another) {
+      return;
+    }
     convict(world, std::move(*opinion.verdict), now, outcome);
+    for (World* splinter : absence.splinters) {
+      splinter->settled = true;
+      splinter->stop_at = world.stop_at;
+    }
   } else if (opinion.notice && notice_is_due(opinion)) {
-    explain_absence(world, opinion.notice->about);
+    const Absence absence = explain_absence(world, registry_.worlds, opinion.notice->about, now);
     // Each repeat comes when the wait has grown threefold.
     world.noticed_wait = opinion.notice->since;
     world.next_notice =
         now + std::max<os::Duration>(2 * (now - world.noticed_wait), settings_.policy.stall_notice);
-    events_.push({.kind = Event::Kind::notice, .about = std::move(opinion.notice->about)});
+    if (!absence.told_by_another) {
+      events_.push({.kind = Event::Kind::notice, .about = std::move(opinion.notice->about)});
+    }
   }
 }
 

@@ -163,6 +163,10 @@ judge::Opinion World::examine(const judge::Policy& policy, os::Time now) const {
   return settled ? judge::Opinion{} : judge::examine(ledger_, facts(), policy, now);
 }
 
+std::optional<judge::Notice> World::notice_idleness(const judge::Policy& policy, os::Time now) const {
+  return judge::notice_idleness(ledger_, facts(), policy, now);
+}
+
 std::vector<judge::Verdict> World::take_warnings() {
   std::vector<judge::Verdict> warnings;
   for (const judge::Ledger::Warning& warning : ledger_.take_warnings()) {

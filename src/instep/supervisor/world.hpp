@@ -46,6 +46,7 @@ class World {
   void depart(Rank rank);
 
   [[nodiscard]] judge::Opinion examine(const judge::Policy& policy, os::Time now) const;
+  [[nodiscard]] std::optional<judge::Notice> notice_idleness(const judge::Policy& policy, os::Time now) const;
   std::vector<judge::Verdict> take_warnings();
   // Makes the calls that wait in it raise.
   void break_groups();
