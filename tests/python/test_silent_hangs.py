@@ -41,8 +41,9 @@ def test_ranks_that_disagree_in_init_process_group_get_one_verdict(tmp_path, ran
     arguments = (ranks, sizes, (port, None, None), multiprocessing.get_context("spawn").Barrier(3))
     with pytest.raises(instep.JobFailed) as failure:
         instep.spawn(join, arguments, 3, run_dir=tmp_path, stall_timeout=1.5, shutdown_timeout=1)
-    assert failure.value.verdict["kind"] == "absent"
-    assert hint.format(port=port) in failure.value.verdict["hint"]
+    verdict = failure.value.verdict
+    assert (verdict["kind"], verdict["culprits"]) == ("absent", [0 if own_port else 1])
+    assert hint.format(port=port) in verdict["hint"]
     assert len(events_of(tmp_path, "verdict")) == 1
 
 

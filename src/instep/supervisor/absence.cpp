@@ -120,7 +120,22 @@ Absence explain_absence(const World& world, std::span<const std::shared_ptr<Worl
     verdict.hint = on_loopback(world) ? hint_for_too_few(world) : "";
     return {};
   }
+  std::set<Rank> minority;
+  if (camps[0].ranks.size() > camps[1].ranks.size()) {
+    for (const Camp& camp : std::span(camps).subspan(1)) {
+      minority.insert(camp.ranks.begin(), camp.ranks.end());
+    }
+  }
+  verdict.culprits.assign(minority.begin(), minority.end());
+  verdict.summary = "the ranks do not meet, since they disagree in init_process_group";
   verdict.hint = hint_for_disagreement(camps[0], camps[1]);
+  // The others are missing only from this world's point of view.
+  for (judge::RankLine& line : verdict.ranks) {
+    const auto has_it = [&](const Camp& camp) { return std::ranges::count(camp.ranks, line.rank) != 0; };
+    if (!has_it(own) && std::ranges::any_of(camps, has_it)) {
+      line.doing = "waits elsewhere";
+    }
+  }
   // Gloo may let a camp through its set-up, and then its waits are no longer judged.
   const auto speaker = std::ranges::find_if(camps, [&](const Camp& camp) {
     constexpr judge::Policy kAnyWait{.stall_notice = {}, .stall_timeout = os::Duration{}};

@@ -5,13 +5,14 @@
 
 namespace instep::supervisor {
 
-// Ranks that disagree in init_process_group wait in several worlds. One speaks for all.
+// Ranks that disagree in init_process_group wait in several worlds. One gives the notices of all,
+// and the first verdict stands for all.
 struct Absence {
   std::vector<World*> splinters;
   bool told_by_another = false;
 };
 
-// Adds a hint to an `absent` verdict or notice, if the missing processes wait elsewhere or are too few.
+// Says why in an `absent` verdict or notice, if the missing processes wait elsewhere or are too few.
 Absence explain_absence(const World& world, std::span<const std::shared_ptr<World>> worlds,
                         judge::Verdict& verdict, os::Time now);
 

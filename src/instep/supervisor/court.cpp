@@ -96,9 +96,6 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
   outcome.pending = opinion.pending;
   if (opinion.verdict) {
     const Absence absence = explain_absence(world, registry_.worlds, *opinion.verdict, now);
-    if (absence.told_by_another) {
-      return;
-    }
     convict(world, std::move(*opinion.verdict), now, outcome);
     for (World* splinter : absence.splinters) {
       splinter->settled = true;
