@@ -20,7 +20,7 @@ ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
-.PHONY: help demo test test-cpp test-python test-slow test-arm conformance bench lint format
+.PHONY: help demo test test-cpp test-python test-slow soak test-arm conformance bench lint format
 .PHONY: develop tools build-cpp-tests
 # The recipes use all cores themselves, and tests that time things must run alone.
 .NOTPARALLEL:
@@ -57,6 +57,13 @@ test-slow: develop ## the Python tests that `make test` leaves out
 	@$(REQUIRE) git
 	@"$(PYTHON)" scripts/environment.py frameworks
 	$(IN_VENV) python -m pytest -m slow $(ARGS)
+
+soak: develop ## 500 kills and stops of real jobs, and a million schedules of the commit protocol
+	@$(REQUIRE) gtest
+	@export $(IN_VENV); cmake --preset release --log-level=WARNING && cmake --build --preset release --target step_test
+	INSTEP_SCHEDULES=1000000 build/release/tests/cpp/step_test --gtest_brief=1
+	$(IN_VENV) PYTHONPATH="$(CURDIR)/tests/python" python -m resuming.soak $(ARGS) 2>build/soak.log \
+	  || { tail -40 build/soak.log; exit 1; }
 
 test-arm: ## the NEON kernels, under emulation
 	@$(REQUIRE) arm

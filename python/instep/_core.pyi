@@ -63,15 +63,17 @@ class JobCall(Enum):
     FIRST_BATCH = 3
     BATCH = 4
     FILLER = 5
-    ONCE = 6
-    EVALUATE = 7
-    METRICS = 8
+    SAVE = 6
+    ONCE = 7
+    EVALUATE = 8
+    METRICS = 9
 
 class PlanKind(Enum):
     UNEVEN = 1
     RAN_OUT = 2
     STOP = 3
-    DIVERGED = 4
+    SIGNALLED = 4
+    DIVERGED = 5
 
 class Fault(Enum):
     NONE = 0
@@ -89,6 +91,7 @@ class Plan:
     real: list[int]
     needs_loan: bool
     filler_length: int
+    signal: int
 
 class Skips:
     WINDOW: int
@@ -102,7 +105,7 @@ class Team:
     size: int
     def exchange(self, call: JobCall, data: bytes, /) -> list[bytes]: ...
     def meet(
-        self, call: JobCall, history: int, batches: int, has_filler: bool, stops: bool, /
+        self, call: JobCall, history: int, batches: int, has_filler: bool, stops: bool, signal: int, /
     ) -> Plan | None: ...
 
 class Transaction:
@@ -114,6 +117,42 @@ class Transaction:
     def settle(self) -> Fault: ...
     def leave(self) -> None: ...
 
+FIRST_REACH: int
+
+class OfferStage(Enum):
+    INTERRUPTED = 0
+    AT_REST = 1
+    UNABLE = 2
+    GIVEN = 3
+
+class OfferAnswer(Enum):
+    WAIT = 0
+    GIVE = 1
+    DONE = 2
+
+class Shelf:
+    descriptor: int
+    def put(
+        self,
+        point: int,
+        step_count: int,
+        at_vote: bool,
+        strings: list[bytes],
+        addresses: list[int],
+        sizes: list[int],
+        /,
+    ) -> None: ...
+
+def read_shelves(
+    descriptors: Sequence[int], step_count: int, /
+) -> tuple[int, list[list[list[bytes] | None]]] | None: ...
+def join_circle(member: Member, in_group: bool, /) -> int: ...
+def open_job(member: Member, name: bytes, advice: bytes, /) -> tuple[int, int]: ...
+def deposit(member: Member, name: bytes, path: bytes, reach: int, memory: int, /) -> None: ...
+def offer(member: Member, stage: OfferStage, reach: int, /) -> OfferAnswer: ...
+def show_reach(member: Member, reach: int, /) -> None: ...
+def on_verdict(member: Member, action: Callable[[], None], /) -> None: ...
+def die_on_sigterm() -> None: ...
 def set_alone(alone: bool, /) -> None: ...
 
 class OutputRoute:
@@ -197,6 +236,7 @@ class Supervisor:
     def say(self, text: bytes, /) -> None: ...
     def alert(self, program: Program, limit: timedelta, /) -> None: ...
     def settle_output(self) -> None: ...
+    def take_copies(self) -> list[tuple[int, str]]: ...
     def dropped_bytes(self) -> int: ...
     def finish(self) -> None: ...
 

@@ -29,7 +29,7 @@ def run_alone(job: Progress, call: JobCall, function: Callable[..., Any], args: 
     if call == JobCall.ONCE and job.link.rank != 0:
         return _results(job, name, job.link.team.exchange(call, b""), None)
     try:
-        with _put_back(job.state, args), _group_of_one():
+        with _put_back(job.state, args), _group_of_one(), _noting_versions(job):
             result = function(*args)
         parcel = _pack_result(result, name) if job.link.size > 1 else b"-"
     except (Exception, SystemExit) as error:
@@ -92,6 +92,16 @@ def _put_back(state: State, args: tuple[Any, ...]) -> Iterator[None]:
         for module, training in modes.items():
             if module.training != training:
                 module.train(training)
+
+
+@contextlib.contextmanager
+def _noting_versions(job: Progress) -> Iterator[None]:
+    """The function may swap other weights in for a while, which a donor must not give."""
+    job.versions_before_once = job.state.versions()
+    try:
+        yield
+    finally:
+        job.versions_before_once = None
 
 
 @contextlib.contextmanager

@@ -59,9 +59,9 @@ def _nothing(reduced_by_ddp: bool, gradients: _torch.Gradients) -> _torch.Gradie
 
 def mend_buffers(state: State, link: Link, real: list[int], before: Tensors) -> None:
     if link.rank not in real:
-        optimized = {id(it) for parameters in state.optimized for it in parameters}
-        trained = (inner for module in state.modules for inner in _trained_modules(module, optimized))
-        before.restore({id(_torch.own_buffers(module)) for module in trained})
+        # An average may have copied the filler's statistics too.
+        norms = (it for it in state.submodules if getattr(it, "track_running_stats", False))
+        before.restore(holders_of_trained_buffers(state) | {id(_torch.own_buffers(it)) for it in norms})
     # DDP gives every rank the buffers of rank 0.
     if real[0] == 0 or not state.buffers:
         return
@@ -74,6 +74,13 @@ def mend_buffers(state: State, link: Link, real: list[int], before: Tensors) -> 
                 holder[name] = values
             else:
                 put_back(buffer, values)
+
+
+def holders_of_trained_buffers(state: State) -> set[int]:
+    """The ids of their dicts."""
+    optimized = {id(it) for parameters in state.optimized for it in parameters}
+    trained = (inner for module in state.modules for inner in _trained_modules(module, optimized))
+    return {id(_torch.own_buffers(module)) for module in trained}
 
 
 def _trained_modules(module: torch.nn.Module, optimized: set[int]) -> Iterator[torch.nn.Module]:

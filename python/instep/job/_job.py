@@ -1,18 +1,21 @@
 """The public face of a Job. It checks arguments, and hands over to the module for each part."""
 
 import json
-import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from instep._core import JobCall, PlanKind, Refused, Team
-from instep.job import _alone, _hooks, _metrics, _team
+from instep.job import _alone, _arguments, _hooks, _metrics, _team
 from instep.job._loop import Batches
 from instep.job._progress import Progress
 from instep.job._state import State
 from instep.job._step import Step
+from instep.resuming import _custody, _folder
+from instep.resuming._place import Place
 
 _Result = TypeVar("_Result")
 _ExceptionTypes = type[Exception] | Iterable[type[Exception]]
@@ -24,19 +27,60 @@ class Job:
     `state` maps names to models, optimizers, schedulers, scalers, anything else with `state_dict` and
     `load_state_dict`, and plain dicts. Running out of memory, or an exception in `skip_on`, costs only the
     batch. More than `max_skips` lost steps in a row end the job.
+
+    The state is restored here, from a hand-over or from the newest checkpoint in `checkpoint_dir/name`.
+    `name` is by default the Job's place among those of the script, from 1. A checkpoint is written every
+    `checkpoint_every` seconds, and `keep` of them stay. One with another `config` is refused.
     """
 
     def __init__(
-        self, state: Mapping[str, Any], *, skip_on: _ExceptionTypes = (), max_skips: int = 10
+        self,
+        state: Mapping[str, Any],
+        *,
+        name: str | None = None,
+        config: Mapping[Any, Any] | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: float = 600,
+        keep: int = 3,
+        skip_on: _ExceptionTypes = (),
+        max_skips: int = 10,
     ) -> None:
         sorted_state = State(state)
-        settings = _exception_types(skip_on), _whole_number("max_skips", max_skips, least=0)
-        self._has_group = _team.in_a_group() and not _hooks.here.alone
+        skipping = (
+            _arguments.exception_types(skip_on),
+            _arguments.whole_number("max_skips", max_skips, least=0),
+        )
+        alone = _hooks.here.alone
+        settings = _arguments.settings_of(
+            name, config, checkpoint_dir, checkpoint_every, keep, counts=not alone
+        )
+        self._has_group = _team.in_a_group() and not alone
         link = _team.link_to_world() if self._has_group else _team.Link(Team())
         _hooks.install()
-        self._progress = Progress(sorted_state, link, *settings)
-        self._progress.make_ready("making a Job")
-        self._agree_on({"state": list(state), "max_skips": settings[1]})
+        self._progress = job = Progress(sorted_state, link, *skipping)
+        job.make_ready("making a Job")
+        folder = settings.checkpoint_dir and os.fspath(settings.checkpoint_dir)
+        self._agree_on(
+            {"state": list(state), "name": settings.name, "checkpoint_dir": folder, "max_skips": skipping[1]}
+        )
+        if folder and (alone or job.state.sharded_by):
+            what = (
+                "inside job.once or job.evaluate" if alone else f"with sharded state ({job.state.sharded_by})"
+            )
+            raise Refused(f"a Job {what} cannot have a checkpoint_dir")
+        if _custody.is_needed(settings) and not (alone or job.state.sharded_by):
+            job.custody = _custody.Custody(job, settings, self._has_group)
+        self._id = job.custody.identity.id if job.custody else self._agreed_id()
+
+    @property
+    def id(self) -> str:
+        """The same on all ranks, after every restart, and after a relaunch that resumes."""
+        return self._id
+
+    @property
+    def resumed(self) -> bool:
+        """Whether state was restored."""
+        return self._progress.custody is not None and self._progress.custody.resumed
 
     @property
     def step_count(self) -> int:
@@ -50,7 +94,7 @@ class Job:
 
     def epochs(self, count: int) -> Iterator[int]:
         """The epochs up to `count` that are still to do. `batches` then calls samplers' `set_epoch`."""
-        return self._epochs(_whole_number("the number of epochs", count, least=0))
+        return self._epochs(_arguments.whole_number("the number of epochs", count, least=0))
 
     def batches(self, iterable: Iterable[Any], *, accumulate: int | None = None) -> Batches:
         """Gives a batch again if its step was lost through another rank, and fillers once this rank runs out.
@@ -61,7 +105,7 @@ class Job:
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"job.batches takes an iterable, such as a loader or range(n), not {iterable!r}")
         if accumulate is not None:
-            accumulate = _whole_number("accumulate", accumulate, least=1)
+            accumulate = _arguments.whole_number("accumulate", accumulate, least=1)
         self._progress.make_ready("job.batches")
         if not self._has_group and _team.in_a_group() and dist.get_world_size() > 1:
             raise Refused("this Job was made before its process group; call init_process_group first")
@@ -95,6 +139,19 @@ class Job:
         totals = job.link.team.exchange(JobCall.METRICS, json.dumps(job.metrics.take()).encode())
         return _metrics.means_of(list(map(json.loads, totals)))
 
+    def save(self, name: str | None = None) -> Path:
+        """Starts a checkpoint, and returns its path. One with a name is never pruned. Every rank calls it."""
+        job = self._progress
+        file = (
+            None
+            if name is None
+            else _folder.require_name("a checkpoint's name", name).removesuffix(".pt") + ".pt"
+        )
+        if job.custody is None or not job.custody.has_checkpoint_dir:
+            raise Refused("job.save needs a Job with a checkpoint_dir")
+        job.make_ready("job.save")
+        return job.custody.save(file)
+
     def _agree_on(self, settings: dict[str, object]) -> None:
         own = json.dumps(settings).encode()
         ranks = list(map(json.loads, self._progress.link.team.exchange(JobCall.START, own)))
@@ -105,37 +162,33 @@ class Job:
                         f"the ranks' Jobs differ: {name} is {value} on rank 0, {theirs[name]} on rank {rank}"
                     )
 
+    def _agreed_id(self) -> str:
+        return self._progress.link.team.exchange(JobCall.START, os.urandom(8))[0].hex()
+
     def _epochs(self, count: int) -> Iterator[int]:
         job = self._progress
+        job.make_ready("job.epochs")
         while not job.stopped:
-            job.make_ready("job.epochs")
-            if (plan := job.meet(JobCall.EPOCH, int(job.epoch < count))) is not None:
-                if plan.kind == PlanKind.UNEVEN:
-                    raise Refused(
-                        f"every rank needs the same number of epochs, but only ranks {plan.real} go on"
-                    )
-                return
-            job.in_epoch = True
+            if job.custody and job.custody.bookmark.passes_over_epoch_point(count):
+                if job.epoch >= count:
+                    return
+            elif not self._meet_for_epoch(count):
+                break
+            job.in_epoch, job.inner_loops = True, 0
             try:
                 yield job.epoch
             finally:
                 job.in_epoch = False
             job.epoch += 1
+            job.make_ready("job.epochs")
+        if job.custody:
+            job.custody.come_to_rest(finished=True)
 
-
-def _whole_number(name: str, value: Any, *, least: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}")
-    return min(number, 2**62)
-
-
-def _exception_types(skip_on: Any) -> tuple[type[Exception], ...]:
-    kinds = tuple(skip_on) if isinstance(skip_on, Iterable) and not isinstance(skip_on, str) else (skip_on,)
-    for kind in kinds:
-        if not (isinstance(kind, type) and issubclass(kind, Exception)):
-            raise TypeError(f"skip_on takes subclasses of Exception, not {kind!r}")
-    return kinds
+    def _meet_for_epoch(self, count: int) -> bool:
+        job = self._progress
+        if job.custody:
+            job.custody.before_point(Place())
+        plan = job.meet(JobCall.EPOCH, int(job.epoch < count))
+        if plan is not None and plan.kind == PlanKind.UNEVEN:
+            raise Refused(f"every rank needs the same number of epochs, but only ranks {plan.real} go on")
+        return plan is None

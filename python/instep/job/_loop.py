@@ -1,8 +1,9 @@
 """`job.batches(...)`: gives each rank a batch for every step, until all have run out."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from instep.job import _fillers, _hooks, _parcels, _random
 from instep.job._batch import Accumulated, Kept
 from instep.job._progress import Progress
 from instep.job._step import Turn
+from instep.resuming._place import Place, parts_of
 
 
 class Batches:
@@ -38,17 +40,43 @@ class Batches:
         job = self._job
         job.make_ready("a loop over job.batches")
         if job.stopped:
-            job.warn_once("job.batches gives nothing after job.stop(), which ends only it and job.epochs")
+            if not (job.custody and job.custody.resumed):
+                job.warn_once("job.batches gives nothing after job.stop(), which ends only it and job.epochs")
             return
         _hooks.turns[:] = [turn for turn in _hooks.turns if turn.job is not job]
         job.refresh()
-        job.batch_index = 0
-        if job.in_epoch:
-            _set_epoch(self._iterable, job.epoch)
-        supply = _Supply(self._iterable, self._accumulate or 1)
-        call = JobCall.FIRST_BATCH
+        job.outer_loops += not job.in_epoch
+        job.inner_loops += 1
+        loop = (job.outer_loops, job.epoch, job.inner_loops) if job.in_epoch else (job.outer_loops, -1, 0)
+        place = job.custody.bookmark.begin_loop(loop, self._iterable) if job.custody else Place(loop)
+        if place is None:
+            return
+        for part in parts_of(self._iterable) if job.in_epoch else ():
+            if callable(set_epoch := getattr(part, "set_epoch", None)):
+                set_epoch(job.epoch)
+        job.in_loop = True
+        try:
+            yield from self._run(_Supply(place, functools.partial(self._open, place), self._accumulate or 1))
+        finally:
+            job.in_loop = False
+        if job.custody:
+            job.custody.end_loop()
+
+    def _open(self, place: Place) -> tuple[Iterator[Any], list[Any]]:
+        job, own = self._job, self._lengths[self._job.link.rank]
+        if job.custody is None:
+            return iter(self._iterable), []
+        left = own - -(-place.taken // (self._accumulate or 1))
+        needs_filler = min(self._lengths) < 0 or (left <= 0 and own < max(self._lengths))
+        return job.custody.bookmark.open(self._iterable, place, needs_filler)
+
+    def _run(self, supply: "_Supply") -> Iterator[Any]:
+        job, call = self._job, JobCall.FIRST_BATCH
         while True:
-            if not job.wants_to_stop:
+            job.batch_index = supply.place.batch_index
+            if job.custody:
+                job.custody.before_point(supply.place, fetches=supply.own is None)
+            if not (job.wants_to_stop or job.signal):
                 supply.fetch()
             plan = job.meet(call, supply.own.length if supply.own else 0, supply.filler is not None)
             if plan is not None and plan.kind != PlanKind.UNEVEN:
@@ -56,6 +84,7 @@ class Batches:
             call, turn = JobCall.BATCH, Turn(job)
             batches = supply.give() if plan is None else _give_unevenly(job, plan, supply, turn)
             item = batches[0] if self._accumulate is None else Accumulated(batches, turn)
+            turn.length = len(batches)
             del batches
             job.snapshot.take()
             _hooks.turns.append(turn)
@@ -82,8 +111,13 @@ class Batches:
 class _Supply:
     """This rank's batch for the next step, and one to run in its place once there are no more."""
 
-    def __init__(self, iterable: Iterable[Any], length: int) -> None:
-        self._iterator: Iterator[Any] | None = iter(iterable)
+    def __init__(
+        self, place: Place, start: Callable[[], tuple[Iterator[Any], list[Any]]], length: int
+    ) -> None:
+        self.place = place
+        # It waits until the first resume point is noted, since starting draws random numbers and may fail.
+        self._start: Callable[[], tuple[Iterator[Any], list[Any]]] | None = start
+        self._iterator: Iterator[Any] | None = None
         self._length = length
         self.own: Kept | None = None
         self.filler: Kept | None = None
@@ -91,6 +125,9 @@ class _Supply:
         self._program_edits: bool | None = None
 
     def fetch(self) -> None:
+        if self._start:
+            (self._iterator, earlier), self._start = self._start(), None
+            self.filler = Kept(earlier, copy_tensors=True) if earlier else None
         if self.own is None and self._iterator is not None:
             batches = list(itertools.islice(self._iterator, self._length))
             if len(batches) < self._length:
@@ -103,6 +140,7 @@ class _Supply:
         return self.own.give()
 
     def finish(self, turn: Turn) -> None:
+        self.place = self.place.after(turn.length, filler=turn.filler, dropped=turn.dropped)
         if turn.filler:
             # One that has failed would fail again.
             self.filler = None if turn.dropped else self.filler
@@ -123,8 +161,9 @@ def _take_back(job: Progress, supply: _Supply, turn: Turn) -> None:
             return
     elif job.state.has_lazy_modules:
         job.refresh()
+        if job.custody:
+            job.custody.recorder.refresh()
     supply.finish(turn)
-    job.batch_index += not (turn.filler and turn.lost)
 
 
 def _give_unevenly(job: Progress, plan: Plan, supply: _Supply, turn: Turn) -> list[Any]:
@@ -158,12 +197,3 @@ def _loan(supply: _Supply) -> bytes:
         raise Refused(
             f"a rank with no data needs a batch as its filler, but it cannot be pickled: {error}"
         ) from error
-
-
-def _set_epoch(source: object, epoch: int, depth: int = 3) -> None:
-    if callable(set_epoch := getattr(source, "set_epoch", None)):
-        set_epoch(epoch)
-    # tqdm keeps what it wraps as `iterable`.
-    for name in ("sampler", "batch_sampler", "iterable") if depth else ():
-        if (inner := getattr(source, name, None)) is not None:
-            _set_epoch(inner, epoch, depth - 1)

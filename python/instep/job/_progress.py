@@ -1,15 +1,33 @@
 """What a Job's loops and steps share: its state, its rules, and how far it has come."""
 
+from typing import TYPE_CHECKING, Any
+
+import torch
+
 from instep._core import JobCall, Plan, PlanKind, Refused, Skips
 from instep.job import _hooks, _torch
 from instep.job._checks import ParameterWatch
 from instep.job._metrics import Metrics
-from instep.job._snapshot import Snapshot
+from instep.job._snapshot import EntryCopy, Snapshot
 from instep.job._state import State
 from instep.job._team import Link, tell
 
+if TYPE_CHECKING:
+    from instep.resuming._custody import Custody
+
 
 class Progress:
+    custody: "Custody | None" = None  # where neither a supervisor nor a folder could take the state
+
+    # For a donor on another thread.
+    deciding = False  # the step may be committed at any moment
+    updating = False  # the parameters are those of no committed step
+    entry_copy: EntryCopy | None = None  # has those, in a step with `undo=True`
+    updated: Any = None  # an event on the device, after the last update
+    unmended: list[int] | None = None  # the ranks with data, until a step with fillers has mended the buffers
+    versions_before_once: list[int] | None = None
+    frozen = False  # the donor has begun, and no update may
+
     def __init__(
         self, state: State, link: Link, skip_on: tuple[type[Exception], ...], max_skips: int
     ) -> None:
@@ -23,6 +41,9 @@ class Progress:
         self.batch_index = 0
         self.epoch = 0
         self.in_epoch = False
+        self.in_loop = False
+        self.outer_loops = 0  # begun outside epochs
+        self.inner_loops = 0  # begun in this epoch
         self.wants_to_stop = False
         self.stopped = False
         # A digest of what must be the same on all ranks for their models to stay equal.
@@ -54,10 +75,27 @@ class Progress:
             raise Refused(f"{what} needs all ranks, so it cannot be inside job.once or job.evaluate")
         self.link.make_ready()
 
+    @property
+    def signal(self) -> int:
+        """The one that has asked this rank to save and exit, or 0."""
+        return self.custody.signal if self.custody else 0
+
+    def count_step(self) -> None:
+        self.entry_copy = None
+        if (device := self.state.device).type != "cpu" and self.custody:
+            module = torch.get_device_module(device)
+            self.updated = self.updated or module.Event()
+            self.updated.record(module.current_stream(device))
+        self.step_count += 1
+        if self.custody:
+            self.custody.count_step()
+
     def meet(self, call: JobCall, batches: int, has_filler: bool = False) -> Plan | None:
         """A resume point. None means that every rank has something to go on with."""
-        plan = self.link.team.meet(call, self.history, batches, has_filler, self.wants_to_stop)
+        plan = self.link.team.meet(call, self.history, batches, has_filler, self.wants_to_stop, self.signal)
         if plan is not None:
+            if plan.kind == PlanKind.SIGNALLED and self.custody:
+                self.custody.save_and_exit(plan.signal)
             if plan.kind == PlanKind.DIVERGED:
                 self.link.broken_by = (
                     "its ranks' models may differ, since they did not end the last step alike. After the "
@@ -67,4 +105,6 @@ class Progress:
             self.stopped = plan.kind == PlanKind.STOP
         for ddp in self.state.ddps:
             _torch.reorder_buckets(ddp)
+        if self.custody:
+            self.custody.after_point()
         return plan

@@ -1,35 +1,102 @@
-"""The global random state of Python, NumPy and torch, on this rank's device too."""
+"""The global random state of Python, NumPy and torch, on this rank's device too.
 
+A step needs it three times, and asking Python or NumPy takes tens of microseconds. So their memory is
+compared with what it was, and they are asked only when it has changed.
+"""
+
+import array
+import ctypes
+import pickle
 import random
 import sys
 from typing import Any, NamedTuple
 
 import torch
 
+_PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_PYTHON_ADDRESS = id(_PYTHON) + object.__basicsize__
+_PYTHON_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+_MERSENNE_BYTES = 625 * 4
+
+# What each generator's memory was, and its state then.
+_known: dict[str, tuple[object, bytes]] = {"python": (None, b""), "numpy": (None, b"")}
+
 
 class RandomState(NamedTuple):
-    python: Any
-    numpy: Any
-    cpu: torch.Tensor
-    device: torch.Tensor | None
+    """A part is empty if its generator is not in use."""
+
+    python: bytes
+    numpy: bytes
+    cpu: bytes
+    device: bytes
 
 
 def capture(device: torch.device) -> RandomState:
-    numpy = sys.modules.get("numpy.random")
-    return RandomState(
-        random.getstate(),
-        numpy and numpy.get_state(legacy=False),
-        torch.default_generator.get_state(),
-        None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device),
+    on_device = (
+        b"" if device.type == "cpu" else bytes_of(torch.get_device_module(device).get_rng_state(device))
     )
+    return RandomState(_of_python(), _of_numpy(), bytes_of(torch.default_generator.get_state()), on_device)
 
 
 def restore(state: RandomState, device: torch.device) -> None:
-    random.setstate(state.python)
-    if state.numpy is not None:
+    random.setstate(pickle.loads(state.python))
+    if state.numpy:
         import numpy
 
-        numpy.random.set_state(state.numpy)
-    torch.default_generator.set_state(state.cpu)
-    if state.device is not None and device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(state.device, device)
+        numpy.random.set_state(pickle.loads(state.numpy))
+    torch.default_generator.set_state(tensor_of(state.cpu))
+    if state.device and device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(tensor_of(state.device), device)
+
+
+def bytes_of(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def tensor_of(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def as_plain(state: RandomState) -> dict[str, Any]:
+    """For a checkpoint, which holds no pickles."""
+    version, words, gauss = pickle.loads(state.python)
+    python = {"version": version, "words": array.array("I", words).tobytes(), "gauss": gauss}
+    numpy = _without_arrays(pickle.loads(state.numpy)) if state.numpy else None
+    return {"python": python, "numpy": numpy, "cpu": tensor_of(state.cpu), "device": list(state.device)}
+
+
+def from_plain(plain: dict[str, Any]) -> RandomState:
+    python, numpy = plain["python"], plain["numpy"]
+    words = tuple(array.array("I", python["words"]))
+    return RandomState(
+        pickle.dumps((python["version"], words, python["gauss"])),
+        b"" if numpy is None else pickle.dumps(numpy),
+        bytes_of(plain["cpu"].contiguous()),
+        bytes(plain["device"]),
+    )
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _of_python() -> bytes:
+    memory = ctypes.string_at(_PYTHON_ADDRESS, _PYTHON_BYTES), _PYTHON.gauss_next
+    if memory != _known["python"][0]:
+        _known["python"] = memory, pickle.dumps(random.getstate())
+    return _known["python"][1]
+
+
+def _of_numpy() -> bytes:
+    if (numpy := sys.modules.get("numpy.random")) is None:
+        return b""
+    generator = numpy.get_bit_generator()
+    usual = type(generator) is numpy.MT19937
+    memory = ctypes.string_at(generator.ctypes.state_address, _MERSENNE_BYTES) if usual else None
+    if memory is None or memory != _known["numpy"][0]:
+        state = numpy.get_state(legacy=False)
+        # A spare normal number can be drawn with no change to that memory.
+        _known["numpy"] = None if state["has_gauss"] else memory, pickle.dumps(state)
+    return _known["numpy"][1]

@@ -38,7 +38,15 @@ class State:
         known = {id(entry) for entry in (*self.dicts, *self.modules, *self.scalers, *self.optimizers)}
         # A loader's state is its place in the data, which a lost step must not move.
         self.others = [entry for entry in values if id(entry) not in known and not _gives_data(entry)]
+        self.loaders = [entry for entry in values if id(entry) not in known and _gives_data(entry)]
         self.refresh()
+
+    def named(self, chosen: list[Any]) -> list[tuple[str, Any]]:
+        ids = set(map(id, chosen))
+        return [(name, entry) for name, entry in self.entries.items() if id(entry) in ids]
+
+    def versions(self) -> list[int]:
+        return [_torch.version_of(parameter) for parameter in self.parameters if not parameter.is_inference()]
 
     def refresh(self) -> None:
         """Looks at the insides again, which the program may have changed."""
@@ -81,8 +89,7 @@ class State:
         return [float(rate) for rate in rates if isinstance(rate, float) or getattr(rate, "is_cpu", False)]
 
     def large_dicts(self) -> list[str]:
-        plain = set(map(id, self.dicts))
-        return [name for name, it in self.entries.items() if id(it) in plain and size_of(it) > SMALL_BYTES]
+        return [name for name, plain in self.named(self.dicts) if size_of(plain) > SMALL_BYTES]
 
     def name_of(self, parameter: torch.Tensor) -> str:
         for entry, module in self.entries.items():

@@ -7,9 +7,10 @@ from types import FrameType, TracebackType
 from typing import Any, NoReturn, Self
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from instep._core import Fault, Refused
+from instep._core import ECHO_PREFIX, Fault, Refused
 from instep.job import _failures, _fillers, _hooks, _recovery, _torch
 from instep.job._checks import GradientWatch, is_thorough
 from instep.job._failures import Lost
@@ -25,6 +26,7 @@ class Turn:
 
     real: list[int] | None = None  # the ranks with data, if others run fillers
     filler = False
+    length = 1  # how many batches it has
     stepped = False
     committed = False
     lost = False
@@ -99,6 +101,9 @@ class Step:
             job.parameter_watch.begin(thorough)
         if thorough or len(job.last_updates) < len(job.state.optimizers):
             self._add_hooks(thorough)
+        if self._undo:
+            job.entry_copy = self._entry_copy
+            self._allow_updates()
         self._first_node = _torch.next_node_number()
         self._grad_enabled = torch.is_grad_enabled()
         job.link.transaction.begin()
@@ -195,8 +200,17 @@ class Step:
                     "the sequence. With accumulate=, go through the whole sequence before the update"
                 )
         self._updates.append(optimizer)
-        if not self._undo:
+        if self._undo:
+            self._allow_updates()
+        else:
             self._agree(block_ended=False)
+
+    def _allow_updates(self) -> None:
+        job = self._job
+        was_updating, job.updating = job.updating, True
+        if job.frozen:
+            job.updating = was_updating
+            raise dist.DistBackendError(f"{ECHO_PREFIX}this Job has ended in a hand-over")
 
     def _agree(self, *, block_ended: bool) -> None:
         if self._agreed:
@@ -214,8 +228,15 @@ class Step:
                     raise
                 self.skip("it left the block with a backward pass unfinished")
         digest = hash((*self._updates, *job.state.shared_rates())) if self._updates else 0
-        if not job.link.transaction.agree(len(self._updates), digest % 2**64, block_ended):
-            raise Lost
+        if job.custody:
+            job.custody.recorder.at_vote(self._turn, self._records)
+        job.deciding = True
+        try:
+            if not job.link.transaction.agree(len(self._updates), digest % 2**64, block_ended):
+                raise Lost
+            self._allow_updates()
+        finally:
+            job.deciding = False
         self._agreed = True
 
     def _commit(self, *, finished: bool) -> None:
@@ -226,13 +247,19 @@ class Step:
                 job.link.make_ready()
             return
         self.committed = turn.committed = True
-        job.step_count += 1
+        job.unmended = turn.real
+        job.count_step()
         job.last_updates = self._updates
         job.history = hash((job.history, finished, *self._updates))
         if self._records and not self.filler:
             job.metrics.add(self._records)
+        # A block that was cut short may have had more to change.
+        job.updating = not finished
         if turn.real:
-            _fillers.mend_buffers(job.state, job.link, turn.real, job.snapshot.buffers)
+            # If a peer has died, the next resume point says so. The code up to there should still run.
+            with contextlib.suppress(dist.DistBackendError):
+                _fillers.mend_buffers(job.state, job.link, turn.real, job.snapshot.buffers)
+                job.unmended = None
 
     def _end_with(self, error: BaseException, frame: FrameType) -> bool:
         """Returns whether the step is lost, and has taken the exception with it."""
@@ -287,6 +314,7 @@ class Step:
     def _put_back(self) -> None:
         if self._entry_copy:
             self._entry_copy.restore()
+        self._job.updating, self._job.entry_copy = False, None
         self._job.snapshot.restore()
         torch.set_grad_enabled(self._grad_enabled)
 

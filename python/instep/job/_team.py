@@ -52,9 +52,9 @@ def link_to_world() -> Link:
 
 
 def tell(event: str, text: str, **details: object) -> None:
-    """Shows the user a line, and adds it to the run's events."""
+    """Shows the user a line, unless it is empty, and adds it to the run's events."""
     encoded = text.encode(errors="backslashreplace")
     if member := Member.current():
         member.note(event, encoded, json.dumps(details))
-    else:
+    elif text:
         print(f"instep: {printable(encoded)}", file=sys.stderr, flush=True)

@@ -25,6 +25,19 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def note_update(optimizer: Any) -> None:
+    """A scheduler warns if it steps before its optimizer has."""
+    optimizer._opt_called = True
+
+
+def has_workers(loader: Any) -> bool:
+    return loader._iterator is not None
+
+
 def forget_stages(scaler: Any) -> None:
     """A scaler that has unscaled remembers it, also through `load_state_dict`."""
     scaler._per_optimizer_states.clear()

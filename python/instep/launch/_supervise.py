@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import signal
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from instep import _core
 from instep.launch._keeper import under_keeper
 from instep.launch._plan import Command, Output, Plan
+from instep.launch._runs import STATE
 from instep.rank import _boot
 from instep.report._reporter import Outcome, Reporter
 from instep.warm import ENTRY, without_late_variables
@@ -35,7 +37,8 @@ def supervise(plan: Plan) -> int:
     def run_once(keeper: _core.Keeper, scratch: str) -> int:
         return run(plan, keeper, scratch, Warmth(plan) if plan.may_fork else None).status
 
-    return under_keeper(plan.signals, run_once)
+    # Slurm warns of a job's end with SIGUSR1.
+    return under_keeper([*plan.signals, signal.SIGUSR1], run_once)
 
 
 def run(
@@ -67,6 +70,10 @@ def _settings(plan: Plan, scratch: str, warmth: Warmth | None) -> _core.Settings
         _boot.STORE_VARIABLE: "",
         _boot.OBSERVE_VARIABLE: "1" if plan.policy.observe else "",
         _boot.SCRATCH_VARIABLE: scratch,
+        _boot.STATE_VARIABLE: str(plan.run_dir.absolute() / STATE),
+        # A watched command may run many worlds, and without restarts nothing would read their copies.
+        _boot.COPIES_VARIABLE: "1" if plan.mode == "run" or plan.max_restarts else "",
+        _boot.RUN_VARIABLE: plan.run_id,
         _boot.RECORD_VARIABLE: warmth.record if warmth else "",
         **plan.source,
     }

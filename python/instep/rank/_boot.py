@@ -12,6 +12,9 @@ TORCH_VARIABLE = "_INSTEP_TORCH"  # the folder of the torch that the guard was c
 STORE_VARIABLE = "_INSTEP_STORE_PORT"
 OBSERVE_VARIABLE = "_INSTEP_OBSERVE"
 SCRATCH_VARIABLE = "_INSTEP_SCRATCH"  # a folder that goes when the job does
+STATE_VARIABLE = "_INSTEP_STATE"  # where Jobs with no checkpoint_dir are saved
+COPIES_VARIABLE = "_INSTEP_COPIES"  # set where the supervisor keeps Jobs' state in memory
+RUN_VARIABLE = "_INSTEP_RUN"  # the run's id, also under `watch`
 # These are for a rank itself, and not for its children.
 SEED_VARIABLE = "_INSTEP_SEED"
 RECORD_VARIABLE = "_INSTEP_RECORD"  # where it tells the warm parent what it imports

@@ -15,6 +15,10 @@ from instep.rank._imports import after_import
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
+# Each is told whether an exception ends the process. Its groups are still open.
+before_exit: list[Callable[[bool], None]] = []
+os.register_at_fork(after_in_child=before_exit.clear)
+
 _hooked = False
 _reported_by = 0  # a pid, since a forked child has its own ending
 
@@ -153,4 +157,8 @@ def _report_unhandled() -> None:
 def _on_exit() -> None:
     if member := Member.current():
         _report_unhandled()
-        member.exit(_reported_by == os.getpid())
+        try:
+            while before_exit:
+                before_exit.pop()(_reported_by == os.getpid())
+        finally:
+            member.exit(_reported_by == os.getpid())

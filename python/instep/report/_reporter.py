@@ -4,16 +4,20 @@ import functools
 import json
 import os
 import shlex
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from instep._core import Event, EventKind, Program, Supervisor
 from instep.launch._plan import Plan
 from instep.launch._pruning import prune_old_runs
+from instep.launch._runs import STATE
 from instep.report._disk import Disk, SourceLines, shorten
+from instep.report._state import settle_state
 from instep.source._reader import source_line
 
 VERDICT_FILE = "verdict.json"
@@ -71,10 +75,18 @@ class Reporter:
         self._supervisor.settle_output()
         if dropped := self._supervisor.dropped_bytes():
             self._log("dropped", output_bytes=dropped)
+        # A verdict has said so already, and stays the last word.
+        saved = (lambda _: None) if verdict else self._tell_saved
+        settle_state(self._supervisor.take_copies(), ended.number != 0, self._plan.run_dir, self._disk, saved)
         self._log("ended", status=ended.number)
         self._disk.close()
         self._alert()  # if the disk is stuck, the user needs it all the more
         return Outcome(ended.number, verdict)
+
+    def _tell_saved(self, path: str) -> None:
+        in_run = Path(path).is_relative_to(self._plan.run_dir.absolute() / STATE)
+        flag = f" with --run-dir {shlex.quote(str(self._plan.run_dir))}" if in_run else ""
+        print(f"instep: saved {path}. To go on from it, run again{flag}.", file=sys.stderr)
 
     def _report(self, event: Event) -> None:
         match event.kind:
@@ -93,7 +105,8 @@ class Reporter:
             case EventKind.echo:
                 self._disk.append(f"logs/rank-{event.number}-follow-on.log", event.text)
             case EventKind.note:
-                self._say(event.text)
+                if event.text:
+                    self._say(event.text)
                 self._log(event.name, text=event.text, **json.loads(event.fields or "{}"))
             case EventKind.rank_ended:
                 self._log("rank_ended", rank=event.number, how=event.text)

@@ -27,8 +27,8 @@ py::list exchange(Team& team, Op op, std::string_view data) {
 
 // None is the usual case, and the quickest to convert.
 std::optional<Plan> meet(Team& team, Op op, std::int64_t history, std::uint32_t batches, bool has_filler,
-                         bool stops) {
-  Plan plan = team.meet(op, {static_cast<std::uint64_t>(history), batches, has_filler, stops});
+                         bool stops, std::uint8_t signal) {
+  Plan plan = team.meet(op, {static_cast<std::uint64_t>(history), batches, has_filler, stops, signal});
   return plan.kind == Plan::Kind::even ? std::nullopt : std::optional(std::move(plan));
 }
 
@@ -42,6 +42,7 @@ void bind_enums(py::module_& module) {
       .value("FIRST_BATCH", Op::job_first_batch)
       .value("BATCH", Op::job_batch)
       .value("FILLER", Op::job_filler)
+      .value("SAVE", Op::job_save)
       .value("ONCE", Op::job_once)
       .value("EVALUATE", Op::job_evaluate)
       .value("METRICS", Op::job_metrics);
@@ -49,6 +50,7 @@ void bind_enums(py::module_& module) {
       .value("UNEVEN", Plan::Kind::uneven)
       .value("RAN_OUT", Plan::Kind::ran_out)
       .value("STOP", Plan::Kind::stop)
+      .value("SIGNALLED", Plan::Kind::signalled)
       .value("DIVERGED", Plan::Kind::diverged);
   py::enum_<Fault>(module, "Fault")
       .value("NONE", Fault::none)
@@ -78,6 +80,7 @@ void bind_job(py::module_& module) {
   py::class_<Plan>(module, "Plan")
       .def_readonly("kind", &Plan::kind)
       .def_readonly("real", &Plan::real)
+      .def_readonly("signal", &Plan::signal)
       .def_readonly("needs_loan", &Plan::needs_loan)
       .def_readonly("filler_length", &Plan::filler_length);
   py::class_<step::Skips>(module, "Skips")

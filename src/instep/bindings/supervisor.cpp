@@ -94,6 +94,15 @@ void bind_processes(py::module_& module) {
   module.def("fork_for", fork_for);
 }
 
+// Each is a descriptor, which the caller closes, and a path.
+py::list take_copies(Supervisor& supervisor) {
+  py::list all;
+  for (supervisor::Vault::Copy& copy : supervisor.take_copies()) {
+    all.append(py::make_tuple(copy.memory.release(), decoded(copy.path)));
+  }
+  return all;
+}
+
 void bind_settings(py::module_& module) {
   using supervisor::Settings;
   py::class_<supervisor::OutputRoute>(module, "OutputRoute")
@@ -147,6 +156,7 @@ void bind_supervisor(py::module_& module) {
       .def("say", &Supervisor::say)
       .def("alert", &Supervisor::alert)
       .def("settle_output", &Supervisor::settle_output, WithoutGil())
+      .def("take_copies", take_copies)
       .def("dropped_bytes", &Supervisor::dropped_bytes)
       .def("finish", &Supervisor::finish, WithoutGil());
   module.def("printable",
@@ -158,6 +168,7 @@ void bind_supervisor(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   instep::bindings::bind_job(module);
   instep::bindings::bind_member(module);
+  instep::bindings::bind_recovery(module);
   instep::bindings::bind_source(module);
   instep::bindings::bind_supervisor(module);
 }

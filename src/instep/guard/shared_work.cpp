@@ -142,7 +142,7 @@ bool SharedWork::wait(std::chrono::milliseconds limit) {
   }
   // That has no data, and is waited for inside its operator, where an error would mean that it was not made.
   if (call.op != journal::Op::monitored_barrier) {
-    part_.throw_if_lost();
+    part_.throw_if_drained();
   }
   return true;
 }
@@ -180,7 +180,7 @@ void SharedWork::on_done() noexcept {
 }
 
 void SharedWork::complete(c10::ivalue::Future& future) {
-  const std::exception_ptr error = error_ ? error_ : part_.echo_if_lost();
+  const std::exception_ptr error = error_ ? error_ : part_.echo_if_drained();
   error ? future.setError(error) : future.markCompleted(results_of(invocation_));
 }
 

@@ -128,8 +128,8 @@ StepPart::StepPart(const Operator& known, const Invocation& call, const rank::Gr
     return;
   }
   try {
-    step_ = transaction_->admit(group, record, current_backward_pass() >= 0,
-                                [&] { return describe_for_drain(known, call); });
+    admitted_ = transaction_->admit(group, record, current_backward_pass() >= 0,
+                                    [&] { return describe_for_drain(known, call); });
   } catch (const rank::Echo& echo) {
     throw_echo(echo.what());
   }
@@ -150,12 +150,12 @@ void StepPart::threw() const {
   }
 }
 
-std::exception_ptr StepPart::echo_if_lost() const {
-  return *this && transaction_->is_lost(step_) ? make_echo(rank::Transaction::lost_text()) : nullptr;
+std::exception_ptr StepPart::echo_if_drained() const {
+  return *this && transaction_->was_drained(admitted_) ? make_echo(rank::Transaction::lost_text()) : nullptr;
 }
 
-void StepPart::throw_if_lost() const {
-  if (const std::exception_ptr echo = echo_if_lost()) {
+void StepPart::throw_if_drained() const {
+  if (const std::exception_ptr echo = echo_if_drained()) {
     std::rethrow_exception(echo);
   }
 }

@@ -15,18 +15,18 @@ class StepPart {
   StepPart(const Operator& known, const Invocation& call, const rank::Group& group,
            const journal::Record& record);
 
-  explicit operator bool() const { return step_ != 0; }
+  explicit operator bool() const { return admitted_.step != 0; }
   // `work` is null where the backend gives none.
   void started(WorkPtr work) const;
   void threw() const;
 
-  // The error for a call that has finished in a lost step, since it may hold drained data. Otherwise null.
-  [[nodiscard]] std::exception_ptr echo_if_lost() const;
-  void throw_if_lost() const;
+  // The error for a call that has finished with drained data. Otherwise null.
+  [[nodiscard]] std::exception_ptr echo_if_drained() const;
+  void throw_if_drained() const;
 
  private:
   std::shared_ptr<rank::Transaction> transaction_;
-  step::Number step_ = 0;
+  rank::Admitted admitted_;
   c10::Device device_ = c10::kCPU;
   bool message_ = false;
 };

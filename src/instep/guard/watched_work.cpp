@@ -49,7 +49,7 @@ bool WatchedWork::wait(std::chrono::milliseconds limit) {
     group.record({.kind = Kind::wait_failed, .site = group.sites.here().site, .subject = watched_.serial});
     std::rethrow_exception(error);
   }
-  watched_.part.throw_if_lost();
+  watched_.part.throw_if_drained();
   return finished;
 }
 
@@ -61,7 +61,8 @@ FuturePtr WatchedWork::getFuture() {
   }
   FuturePtr outer = inner->createInstance(inner->elementType());
   inner->addCallback([outer, watched = watched_](c10::ivalue::Future& done) {
-    const auto error = done.hasError() ? watched.failed(done.exception_ptr()) : watched.part.echo_if_lost();
+    const auto error =
+        done.hasError() ? watched.failed(done.exception_ptr()) : watched.part.echo_if_drained();
     error ? outer->setError(error) : outer->markCompleted(done.value());
   });
   return outer;

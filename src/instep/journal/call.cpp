@@ -42,6 +42,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {"next batch", Size::none, ""},
     {"filler's exchange", Size::none, ""},
     {"agreement on the step", Size::none, ""},
+    {"job.save", Size::none, ""},
     {"job.once", Size::none, ""},
     {"job.evaluate", Size::none, ""},
     {"job.metrics", Size::none, ""},

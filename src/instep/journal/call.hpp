@@ -37,6 +37,7 @@ enum class Op : std::uint8_t {
   job_batch,
   job_filler,
   job_step,
+  job_save,
   job_once,
   job_evaluate,
   job_metrics,

@@ -23,6 +23,7 @@ struct Layout {
   std::atomic<std::uint32_t> file_bytes;
   std::atomic<std::int32_t> held_thread;     // waits because too many of its calls are unmatched
   std::atomic<std::int32_t> crashed_thread;  // has had a fatal signal, and waits for its stack to be read
+  std::atomic<std::uint64_t> reach;          // of its Jobs
 
   // Written by the supervisor.
   alignas(os::kCacheLine) std::atomic<std::uint64_t> read;
@@ -54,6 +55,8 @@ class Writer {
   [[nodiscard]] GroupId ended_world() const { return layout_.ended_world.load(std::memory_order_relaxed); }
   // Returns the new value once `ended_world` is not `known`.
   GroupId await_verdict(GroupId known);
+  // Relaxed: it carries no other data.
+  void show_reach(std::uint64_t reach) { layout_.reach.store(reach, std::memory_order_relaxed); }
   // For a forked child.
   void drop_descriptors() { doorbell_.close(); }
 
@@ -105,6 +108,7 @@ class Reader {
   [[nodiscard]] std::int32_t crashed_thread() const {
     return layout_.crashed_thread.load(std::memory_order_relaxed);
   }
+  [[nodiscard]] std::uint64_t reach() const { return layout_.reach.load(std::memory_order_relaxed); }
   void acknowledge_crash();
   void announce_verdict(GroupId world);
 

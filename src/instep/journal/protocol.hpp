@@ -71,6 +71,41 @@ struct AskBoard {
   auto fields() { return std::tie(group); }
 };
 
+// How far a process's Jobs have come: the latest one's number, from 1, and below it that one's steps.
+using Reach = std::uint64_t;
+inline constexpr Reach kFirstReach = Reach{1} << 40U;
+
+// The process holds Jobs from now on. The reply is its circle, which every attempt numbers alike.
+struct JoinCircle {
+  bool in_group = false;
+  auto fields() { return std::tie(in_group); }
+};
+
+// The reply is how far the last attempt came. It carries the Job's copy, if there is one.
+struct OpenJob {
+  std::string name;
+  std::string advice;  // for a verdict after which the job gives up
+  auto fields() { return std::tie(name, advice); }
+};
+
+// Carries a sealed copy of a Job's state. With none, the last one is dropped.
+struct Deposit {
+  std::string name;
+  std::string path;  // where it goes if the run ends in failure
+  Reach reach = 0;
+  auto fields() { return std::tie(name, path, reach); }
+};
+
+// A holder's part in a hand-over.
+struct Offer {
+  enum class Stage : std::uint8_t { interrupted, at_rest, unable, given };
+  enum class Answer : std::uint8_t { wait, give, done };
+
+  Stage stage = Stage::unable;
+  Reach reach = 0;
+  auto fields() { return std::tie(stage, reach); }
+};
+
 // Something for the user and the run's events.
 struct Note {
   std::string event;
@@ -111,8 +146,8 @@ struct Held {
   auto fields() { return std::tie(threads, children, names); }
 };
 
-using Request =
-    std::variant<Hello, Join, AskReuse, NewGroup, AskRoute, Raised, Returned, Held, AskBoard, Note>;
+using Request = std::variant<Hello, Join, AskReuse, NewGroup, AskRoute, Raised, Returned, Held, AskBoard,
+                             Note, JoinCircle, OpenJob, Deposit, Offer>;
 
 std::string encode(Request request);
 // Nothing if the bytes are not one whole request.

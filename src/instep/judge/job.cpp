@@ -24,7 +24,8 @@ std::vector<Place> places_of(const Scene& scene) {
       place.in_step |= entry.record.in_step || is_agreement(entry);
       place.between_steps |= op == Op::job_batch;
       place.between_epochs |= op == Op::job_epoch;
-      if (op == Op::job_once || op == Op::job_evaluate || op == Op::job_metrics || op == Op::job_loop) {
+      if (op == Op::job_once || op == Op::job_evaluate || op == Op::job_metrics || op == Op::job_loop ||
+          op == Op::job_save) {
         place.shared_call = op;
       }
     });
@@ -46,6 +47,17 @@ void excuse_ranks_that_drain(const Scene& scene, std::vector<Need>& needs) {
       std::erase_if(need.missing, [&](Rank rank) { return draining.contains(rank); });
     }
   }
+}
+
+bool stalls_step(const Scene& scene, const Need& need, const Policy& policy, Rank rank) {
+  const RankFacts* facts = scene.facts(rank);
+  if (!policy.step_timeout || policy.stall_timeout || facts == nullptr || need.entry == nullptr) {
+    return false;
+  }
+  const journal::Record& record = need.entry->record;
+  return (record.in_step || is_agreement(*need.entry) || record.call.op == Op::job_batch) &&
+         scene.now - std::max({need.since, facts->last_debugged, facts->last_progress}) >=
+             *policy.step_timeout;
 }
 
 std::string hint_for_job(const Scene& scene, const Verdict& verdict) {

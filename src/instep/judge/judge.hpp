@@ -15,6 +15,8 @@ inline constexpr std::chrono::milliseconds kGrace{300};
 struct Policy {
   Duration stall_notice = std::chrono::seconds(30);
   std::optional<Duration> stall_timeout;  // by default the group's timeout; zero is never
+  // Where that is unset, for a Job's step. It is shorter, since a restart loses nothing.
+  std::optional<Duration> step_timeout;
 };
 
 // For a wait that proves nothing. `about.kind` is the verdict that it will become if nothing changes.

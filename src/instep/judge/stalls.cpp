@@ -1,6 +1,6 @@
 // Waits that prove nothing: first a notice, and a verdict only when the stall timeout has passed.
 
-#include "instep/judge/scene.hpp"
+#include "instep/judge/job.hpp"
 
 namespace instep::judge {
 namespace {
@@ -207,7 +207,9 @@ void find_stall(const Scene& scene, const Policy& policy, const std::optional<Cy
     std::vector<Rank>& blockers = chain.blockers;
     std::erase_if(blockers, [&](Rank rank) { return !joining && scene.facts(rank) == nullptr; });
     const bool circular = blockers.empty() && !need.missing.empty() && cycle;
-    const auto late = [&](Rank rank) { return overdue(scene, need, *limit, rank); };
+    const auto late = [&](Rank rank) {
+      return overdue(scene, need, *limit, rank) || stalls_step(scene, need, policy, rank);
+    };
     std::vector<Rank> culprits;
     bool final = false;
     if (limit) {

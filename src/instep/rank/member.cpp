@@ -60,8 +60,9 @@ Member::Member(os::Descriptor socket, Reply welcome, journal::Interpreter interp
       writer_(welcome.descriptors[0], std::move(welcome.descriptors[1])),
       sites_(interpreter_, thread_state, writer_) {}
 
-Member::Reply Member::ask(const os::Descriptor& socket, journal::Request request) {
-  if (os::send_packet(socket, encode(std::move(request)))) {
+Member::Reply Member::ask(const os::Descriptor& socket, journal::Request request,
+                          std::span<const int> descriptors) {
+  if (os::send_packet(socket, encode(std::move(request)), descriptors)) {
     if (auto packet = os::receive_packet(socket)) {
       if (const auto value = journal::decode_reply(packet->bytes)) {
         return {*value, std::move(packet->descriptors)};
@@ -71,9 +72,9 @@ Member::Reply Member::ask(const os::Descriptor& socket, journal::Request request
   throw std::runtime_error("instep's supervisor has gone, or is of another version");
 }
 
-Member::Reply Member::ask(journal::Request request) {
+Member::Reply Member::ask(journal::Request request, std::span<const int> descriptors) {
   const std::lock_guard lock(socket_mutex_);
-  return ask(socket_, std::move(request));
+  return ask(socket_, std::move(request), descriptors);
 }
 
 Member::GroupId Member::begin_world(const std::string& meeting_place, Rank rank, int size, Timeout timeout,
@@ -209,36 +210,6 @@ std::pair<std::shared_ptr<Group>, std::uintptr_t> Member::find_with_handle(Group
   }
   return {found->second.group, found->second.handle};
 }
-
-std::shared_ptr<Team> Member::make_team(std::uintptr_t handle) {
-  const auto world = find(handle);
-  if (!world || world->id != world_) {
-    return nullptr;
-  }
-  if (world->size() > collective::kMaxRanks) {
-    throw Refusal("instep.Job takes at most " + std::to_string(collective::kMaxRanks) + " ranks");
-  }
-  const GroupId id =
-      begin_group(std::string(journal::kJobGroup), world->members, std::chrono::minutes(30), false);
-  // Gloo has connected all ranks by now. Other backends let a rank run ahead of those that are still
-  // starting.
-  const os::Time deadline = os::after(std::chrono::seconds(world->on_gloo ? 0 : 120));
-  Reply reply = ask(journal::AskBoard{id});
-  for (; reply.descriptors.empty() && os::Clock::now() < deadline; reply = ask(journal::AskBoard{id})) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
-  if (reply.descriptors.size() != 2) {
-    abandon(id, false);
-    throw Refusal(
-        "instep.Job needs all ranks on one host, under one `instep run`, `instep watch` or instep.spawn");
-  }
-  const auto group = find_with_handle(id).first;
-  group->record({.kind = Kind::wait_ended});
-  team_ = id;
-  return std::make_shared<Team>(group, reply.descriptors[0], reply.descriptors[1]);
-}
-
-void Member::note(journal::Note note) { ask(std::move(note)); }
 
 void Member::interrupt_on_verdict(const Group& group, std::function<void()> interrupt) {
   const std::lock_guard lock(groups_mutex_);

@@ -45,6 +45,15 @@ class Member {
   std::shared_ptr<Team> make_team(std::uintptr_t handle);
   void note(journal::Note note);
 
+  // For hand-overs. See the requests of these names.
+  std::int32_t join_circle(bool in_group);
+  std::pair<journal::Reach, os::Descriptor> open_job(journal::OpenJob request);
+  void deposit(journal::Deposit request, int memory);
+  journal::Offer::Answer offer(journal::Offer request);
+  void show_reach(journal::Reach reach) { writer_.show_reach(reach); }
+  [[nodiscard]] GroupId ended_world() const { return writer_.ended_world(); }
+  GroupId await_verdict(GroupId known) { return writer_.await_verdict(known); }
+
   // Our transport learns of a verdict by itself. For Gloo, a thread then calls the group's first `interrupt`.
   void interrupt_on_verdict(const Group& group, std::function<void()> interrupt);
 
@@ -77,8 +86,9 @@ class Member {
 
   Member(os::Descriptor socket, Reply welcome, journal::Interpreter interpreter,
          CallSites::ThreadState thread_state);
-  static Reply ask(const os::Descriptor& socket, journal::Request request);
-  Reply ask(journal::Request request);
+  static Reply ask(const os::Descriptor& socket, journal::Request request,
+                   std::span<const int> descriptors = {});
+  Reply ask(journal::Request request, std::span<const int> descriptors = {});
   GroupId begin(GroupId id, journal::Op op, std::vector<journal::Rank> members, Timeout timeout, bool chosen);
   Entry take(GroupId id);
   [[noreturn]] void interrupt_after_verdicts();

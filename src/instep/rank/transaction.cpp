@@ -71,18 +71,18 @@ std::shared_ptr<Transaction> Transaction::current() {
 
 std::string Transaction::lost_text() { return std::string(kEchoPrefix) + "the step is lost"; }
 
-step::Number Transaction::admit(const Group& group, const journal::Record& record, bool in_backward,
-                                const std::function<std::string()>& describe) {
+Admitted Transaction::admit(const Group& group, const journal::Record& record, bool in_backward,
+                            const std::function<std::string()>& describe) {
   std::unique_lock lock(mutex_);
   // Another thread's calls on a group of its own, such as a logger's, do not keep step with training.
   if (open_step_ == 0 ||
       !(in_backward || journal::this_thread_id() == thread_ || commit_.has_called(group.id))) {
-    return 0;
+    return {};
   }
   if (commit_.decision() == step::Decision::committed) {
     lock.unlock();
     warn_of_late_call(group, record);
-    return 0;
+    return {};
   }
   journal::Record own = record;
   own.group = group.id;
@@ -93,13 +93,13 @@ step::Number Transaction::admit(const Group& group, const journal::Record& recor
     }
     throw Echo(lost_text());
   }
-  const step::Number step = open_step_;
+  const Admitted admitted{open_step_, notice.channel, commit_.last_in(notice.channel)};
   lock.unlock();
   team_->ring();
   if (notice.channel.kind == step::Channel::Kind::gated) {
     pass_gate(notice.channel);
   }
-  return step;
+  return admitted;
 }
 
 void Transaction::pass_gate(const step::Channel& channel) {
@@ -133,8 +133,12 @@ void Transaction::spoil() {
   team_->ring();
 }
 
-bool Transaction::is_lost(step::Number step) const {
-  return open_step_ == step && board_.decision(step) == step::Decision::lost;
+bool Transaction::was_drained(const Admitted& call) {
+  if (board_.decision(call.step) != step::Decision::lost) {
+    return false;
+  }
+  const std::lock_guard lock(mutex_);
+  return open_step_ == call.step && commit_.was_drained(call.channel, call.place);
 }
 
 void Transaction::begin() {

@@ -19,6 +19,13 @@ class StepCalls {
   ~StepCalls() = default;
 };
 
+// A call that is part of a step.
+struct Admitted {
+  step::Number step = 0;  // 0 for one that is not
+  step::Channel channel;
+  std::size_t place = 0;
+};
+
 class Transaction : public std::enable_shared_from_this<Transaction> {
  public:
   explicit Transaction(std::shared_ptr<Team> team);
@@ -28,12 +35,13 @@ class Transaction : public std::enable_shared_from_this<Transaction> {
   static void install(StepCalls& calls);
   // Null outside a step.
   static std::shared_ptr<Transaction> current();
-  // Returns the step's number, or 0 for a call that is no part of it. Throws an echo if the step is lost.
-  step::Number admit(const Group& group, const journal::Record& record, bool in_backward,
-                     const std::function<std::string()>& describe);
+  // Throws an echo if the step is lost.
+  Admitted admit(const Group& group, const journal::Record& record, bool in_backward,
+                 const std::function<std::string()>& describe);
   // An admitted call has thrown, so nobody can tell whether it was made.
   void spoil();
-  [[nodiscard]] bool is_lost(step::Number step) const;
+  // For a call that has finished.
+  [[nodiscard]] bool was_drained(const Admitted& call);
   static std::string lost_text();
 
   // For the thread that runs the step.

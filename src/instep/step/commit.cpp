@@ -49,6 +49,13 @@ Commit::Gate Commit::gate(const Channel& channel) {
   return gate;
 }
 
+bool Commit::was_drained(const Channel& channel, std::size_t place) {
+  read_pages();
+  read_logs();
+  return std::ranges::any_of(parties_of(channel),
+                             [&](Rank party) { return logs_.count(channel, party) <= place; });
+}
+
 void Commit::vote(std::uint32_t updates, std::uint64_t optimizers, bool block_ended) {
   vote_.updates = updates;
   vote_.optimizers = optimizers;

@@ -63,6 +63,10 @@ class Commit {
   [[nodiscard]] bool announce(const Notice& notice, std::string_view description);
   // Whether to make the gated call that was announced last.
   [[nodiscard]] Gate gate(const Channel& channel);
+  // The place in its channel of the call that was announced last, from 0.
+  [[nodiscard]] std::size_t last_in(const Channel& channel) const { return made(channel) - 1; }
+  // For a call that has finished: whether a party has drained it, so that its result is worthless.
+  [[nodiscard]] bool was_drained(const Channel& channel, std::size_t place);
   // For a call that was announced, and then may not have been made.
   void spoil() { page().spoil(); }
 

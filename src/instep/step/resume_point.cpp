@@ -8,6 +8,9 @@ Plan plan_for(std::span<const Standing> ranks) {
   if (std::ranges::any_of(ranks, [&](const Standing& rank) { return rank.history != ranks[0].history; })) {
     return {Plan::Kind::diverged};
   }
+  if (const int signal = std::ranges::max(ranks, {}, &Standing::signal).signal; signal != 0) {
+    return {.kind = Plan::Kind::signalled, .signal = signal};
+  }
   if (std::ranges::any_of(ranks, &Standing::stops)) {
     return {Plan::Kind::stop};
   }

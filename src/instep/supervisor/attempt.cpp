@@ -59,17 +59,19 @@ bool needs_no_more_time(const std::shared_ptr<Process>& process) {
 
 }  // namespace
 
-Attempt::Attempt(const Settings& settings, EventQueue& events, Relay& relay, Forecast forecast)
+Attempt::Attempt(const Settings& settings, EventQueue& events, Relay& relay, Vault& vault, Forecast forecast)
     : settings_(settings),
       events_(events),
       relay_(relay),
       forecast_(std::move(forecast)),
-      registry_(settings, events),
+      registry_(settings, events, vault),
       court_(settings, registry_, events, [this](judge::Kind kind) {
         // Said first, so that the verdict stays the last word.
-        if (const RestartDecision next = forecast_(kind); !next.restart && !next.reason.empty()) {
+        const RestartDecision next = forecast_(kind);
+        if (!next.restart && !next.reason.empty()) {
           events_.push({.text = next.reason});
         }
+        return next.restart;
       }) {}
 
 void Attempt::launch(int number, WarmParent* warm, pid_t group) {
@@ -116,7 +118,9 @@ void Attempt::child_ended(pid_t pid, int wait_status, os::Time now) {
 }
 
 bool Attempt::advance(os::Time now, std::span<const pid_t> others) {
+  registry_.jobs.tend(now);
   const bool pending = hold_court(now);
+  call_for_last_hand_over(now);
   stopper_.advance(now);
   if (stopping_ && !give_up_at_) {
     give_up_at_ = now + settings_.shutdown_timeout + kTimeToDie;
@@ -155,6 +159,27 @@ bool Attempt::hold_court(os::Time now) {
     stopper_.stop(tree, SIGTERM, now + kTimeToTerminate, now + settings_.shutdown_timeout);
   }
   return outcome.pending;
+}
+
+// A Job that has had a signal saves at its next resume point. If that is long in coming, a donor saves
+// instead.
+void Attempt::call_for_last_hand_over(os::Time now) {
+  if (now < last_hand_over_at_) {
+    return;
+  }
+  last_hand_over_at_ = os::kNever;
+  for (const auto& world : registry_.worlds) {
+    if (registry_.jobs.begin_hand_over(world->processes(), false, now)) {
+      world->break_groups();
+    }
+  }
+}
+
+bool Attempt::refused() const {
+  return std::ranges::any_of(registry_.launched, [](const auto& rank) {
+    const auto& raised = rank->facts.raised;
+    return raised && raised->type == "Refused" && raised->cause != journal::Raised::Cause::echo;
+  });
 }
 
 // Ends whatever the ranks have left behind.
@@ -200,6 +225,7 @@ void Attempt::stop(int signal, os::Duration grace, os::Time now) {
   }
   court_.dismiss();
   registry_.interrupted = signal == SIGINT;
+  last_hand_over_at_ = grace > kTimeToTerminate && !settings_.observe ? now + grace / 3 : os::kNever;
   std::vector<pid_t> pids = os::descendants_of(getpid());
   std::erase_if(pids, [&](pid_t pid) {
     return std::ranges::none_of(registry_.launched, [&](const auto& rank) {

@@ -13,7 +13,7 @@ class Attempt {
   // What would follow a failure with this verdict, or with none.
   using Forecast = std::function<RestartDecision(std::optional<judge::Kind>)>;
 
-  Attempt(const Settings& settings, EventQueue& events, Relay& relay, Forecast forecast);
+  Attempt(const Settings& settings, EventQueue& events, Relay& relay, Vault& vault, Forecast forecast);
 
   // Forks from `warm` unless that is null. A watched command joins the process group `group`.
   void launch(int number, WarmParent* warm, pid_t group);
@@ -35,6 +35,7 @@ class Attempt {
 
   [[nodiscard]] int status() const;
   [[nodiscard]] std::optional<judge::Kind> verdict() const { return court_.standing_verdict(); }
+  [[nodiscard]] bool refused() const;
 
  private:
   struct Leftovers {
@@ -45,6 +46,7 @@ class Attempt {
 
   // Returns whether a verdict is on its way.
   bool hold_court(os::Time now);
+  void call_for_last_hand_over(os::Time now);
   bool clear_up(os::Time now, const std::vector<pid_t>& left, bool given_up);
   bool let_finish(const std::vector<pid_t>& left, os::Time now);
 
@@ -60,6 +62,7 @@ class Attempt {
   bool stopping_ = false;
   std::optional<Leftovers> leftovers_;
   std::optional<os::Time> give_up_at_;
+  os::Time last_hand_over_at_ = os::kNever;
 };
 
 }  // namespace instep::supervisor

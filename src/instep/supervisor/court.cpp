@@ -65,7 +65,7 @@ Court::Outcome Court::sit(os::Time now, bool hurry) {
            std::ranges::none_of(registry_.worlds,
                                 [&](const auto& world) { return world->id == verdict.first; });
   });
-  outcome.stop_job |= now >= stop_launch_at_;
+  outcome.stop_job |= now >= stop_launch_at_ && !registry_.jobs.hand_over_is_busy(now);
   return outcome;
 }
 
@@ -76,7 +76,11 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
   const auto notice_is_due = [&](const judge::Opinion& opinion) {
     return opinion.notice && (opinion.notice->since != world.noticed_wait || now >= world.next_notice);
   };
-  judge::Opinion opinion = world.examine(settings_.policy, now + head_start_);
+  judge::Policy policy = settings_.policy;
+  if (settings_.max_restarts.value_or(settings_.watch ? 0 : 1) > 0 && !settings_.observe) {
+    policy.step_timeout = registry_.jobs.step_timeout(world.processes());
+  }
+  judge::Opinion opinion = world.examine(policy, now + head_start_);
   if (opinion.verdict || notice_is_due(opinion) || sample_is_due(world, opinion, now)) {
     sample(world.processes(), now);
     world.sampled_at = now;
@@ -86,7 +90,7 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
         process->drain(now);
       }
     }
-    opinion = world.examine(settings_.policy, now + head_start_);
+    opinion = world.examine(policy, now + head_start_);
   } else if (!opinion.waiting_since && !opinion.pending &&
              idleness_is_worth_a_look(world, settings_.policy, now)) {
     sample(world.processes(), now);
@@ -116,6 +120,7 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
 void Court::convict(World& world, judge::Verdict verdict, os::Time now, Outcome& outcome) {
   using judge::Kind;
   world.settled = true;
+  const bool stalled = verdict.kind == Kind::stalled;
   const bool ending =
       verdict.kind == Kind::left || verdict.kind == Kind::killed || verdict.kind == Kind::exception;
   if (!ending || now >= excused_until_) {
@@ -126,6 +131,7 @@ void Court::convict(World& world, judge::Verdict verdict, os::Time now, Outcome&
     world.stop_at = settings_.observe ? os::kNever : now + kTimeToRecover;
   }
   if (!settings_.observe) {
+    registry_.jobs.begin_hand_over(world.processes(), stalled, now);
     world.break_groups();
   }
 }
@@ -136,7 +142,7 @@ void Court::enforce(World& world, os::Time now, Outcome& outcome) {
     world.stop_at = os::kNever;
     outcome.regrouped |= world.of_launched_ranks;
     events_.push({.kind = Event::Kind::regrouped});
-  } else if (now >= world.stop_at) {
+  } else if (now >= world.stop_at && !registry_.jobs.hand_over_is_busy(now)) {
     world.stop_at = os::kNever;
     outcome.stop_job |= world.of_launched_ranks;
     for (const auto& process : world.processes()) {
@@ -220,8 +226,9 @@ void Court::sample(std::span<const std::shared_ptr<Process>> processes, os::Time
 
 void Court::publish(judge::Verdict verdict, bool on_launched_ranks,
                     std::span<const std::shared_ptr<Process>> processes) {
-  if (on_launched_ranks) {
-    foreword_(verdict.kind);
+  const bool restarts = on_launched_ranks ? foreword_(verdict.kind) : settings_.max_restarts > 0;
+  if (const std::string advice = restarts ? "" : registry_.jobs.advice(processes); !advice.empty()) {
+    verdict.hint += (verdict.hint.empty() ? "" : "\n") + advice;
   }
   Event event{.kind = Event::Kind::verdict, .about = std::move(verdict)};
   for (Rank rank = 0; rank < std::ssize(processes); ++rank) {

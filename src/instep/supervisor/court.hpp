@@ -15,9 +15,10 @@ class Court {
     std::vector<pid_t> stop;  // the ranks of a world whose time is up
   };
 
-  // `foreword` is called just before a verdict on the launched ranks is published.
+  // `foreword` is called just before a verdict on the launched ranks is published. It returns whether a
+  // restart will follow.
   Court(const Settings& settings, Registry& registry, EventQueue& events,
-        std::function<void(judge::Kind)> foreword)
+        std::function<bool(judge::Kind)> foreword)
       : settings_(settings), registry_(registry), events_(events), foreword_(std::move(foreword)) {}
 
   // In a hurry, it does not wait for evidence to grow old.
@@ -48,7 +49,7 @@ class Court {
   const Settings& settings_;
   Registry& registry_;
   EventQueue& events_;
-  std::function<void(judge::Kind)> foreword_;
+  std::function<bool(judge::Kind)> foreword_;
   os::Duration head_start_{};
   GroupId newest_world_ = GroupId::none;
   std::map<GroupId, Standing> standing_;  // by world; none is the launch

@@ -47,6 +47,7 @@ void Process::drain(os::Time now) {
       joined->apply(rank, serial, record, now);
     }
   });
+  reached = journal->reach();
   facts.last_progress = moved ? now : facts.last_progress;
   journal->hold_calls(joined && joined->must_hold(rank));
   if (const std::int32_t held = journal->held_thread(); held != facts.held_thread || moved) {

@@ -33,6 +33,8 @@ struct Process {
   judge::Rank rank = 0;
   std::optional<os::Duration> timeout;  // of that world; zero where the user chose it
   std::optional<Lingering> lingering;
+  std::int32_t circle = 0;  // of its Jobs, if it has any
+  journal::Reach reached = 0;
 
  private:
   void measure(os::Usage usage, os::Time now);

@@ -18,8 +18,9 @@ std::string unguessable_name() {
 
 }  // namespace
 
-Registry::Registry(const Settings& settings, EventQueue& events)
-    : settings_(settings),
+Registry::Registry(const Settings& settings, EventQueue& events, Vault& vault)
+    : jobs(vault),
+      settings_(settings),
       events_(events),
       socket_name_(unguessable_name()),
       listener_(os::listen_at(socket_name_)),
@@ -102,12 +103,13 @@ void Registry::accept() {
 }
 
 void Registry::read_requests(const std::shared_ptr<Process>& process, os::Time now) {
-  const auto packet = os::receive_packet(process->socket);
+  auto packet = os::receive_packet(process->socket);
   if (!packet) {
     return;
   }
   try {
     if (auto request = journal::decode_request(packet->bytes)) {
+      enclosed_ = packet->descriptors.empty() ? os::Descriptor() : std::move(packet->descriptors[0]);
       // What the rank wrote before it asked comes first.
       process->drain(now);
       const Reply reply = std::visit([&](auto& message) { return answer(process, message, now); }, *request);
@@ -217,6 +219,29 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
                 .name = std::move(note.event),
                 .fields = std::move(note.details)});
   return {};
+}
+
+Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::JoinCircle& join,
+                                 os::Time /*now*/) {
+  return {static_cast<std::uint32_t>(jobs.join(process, join))};
+}
+
+Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::OpenJob& open,
+                                 os::Time /*now*/) {
+  const auto [reached, copy] = jobs.open(*process, open);
+  return {reached, std::vector(copy < 0 ? 0 : 1, copy)};
+}
+
+Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::Deposit& deposit,
+                                 os::Time /*now*/) {
+  jobs.deposit(*process, deposit, std::move(enclosed_));
+  return {};
+}
+
+Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::Offer& offer,
+                                 os::Time now) {
+  jobs.tend(now);
+  return {static_cast<std::uint8_t>(jobs.offer(*process, offer, now))};
 }
 
 Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::Raised& raised,

@@ -7,6 +7,7 @@
 
 #include "instep/os/socket.hpp"
 #include "instep/supervisor/events.hpp"
+#include "instep/supervisor/jobs.hpp"
 #include "instep/supervisor/settings.hpp"
 #include "instep/supervisor/world.hpp"
 
@@ -14,7 +15,7 @@ namespace instep::supervisor {
 
 class Registry {
  public:
-  Registry(const Settings& settings, EventQueue& events);
+  Registry(const Settings& settings, EventQueue& events, Vault& vault);
 
   [[nodiscard]] const std::string& socket_name() const { return socket_name_; }
   void add_launched(pid_t pid, std::optional<Rank> rank);
@@ -29,6 +30,7 @@ class Registry {
   std::vector<std::shared_ptr<Process>> launched;
   std::vector<std::shared_ptr<World>> worlds;  // the oldest first
   bool interrupted = false;                    // the ranks have been sent SIGINT
+  Jobs jobs;
 
  private:
   struct Reply {
@@ -47,6 +49,10 @@ class Registry {
   Reply answer(const std::shared_ptr<Process>& process, journal::AskRoute& ask, os::Time now) const;
   static Reply answer(const std::shared_ptr<Process>& process, journal::AskBoard& ask, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::Note& note, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::JoinCircle& join, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::OpenJob& open, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::Deposit& deposit, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::Offer& offer, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::Raised& raised, os::Time now);
   static Reply answer(const std::shared_ptr<Process>& process, journal::Returned& returned, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::Held& held, os::Time now);
@@ -56,6 +62,7 @@ class Registry {
   std::string socket_name_;
   os::Descriptor listener_;
   os::Descriptor doorbell_;
+  os::Descriptor enclosed_;  // with the request that is being answered
   GroupId next_group_{1};
   std::set<std::pair<std::string, int>> used_places_;  // by worlds that were whole, with their sizes
   os::Time memory_sampled_at_{};

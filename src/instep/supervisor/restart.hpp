@@ -17,6 +17,9 @@ struct Failure {
   std::optional<judge::Kind> verdict;
   int restarts = 0;        // so far
   bool signalled = false;  // the user has asked the job to stop
+  // Set where the ranks have made a Job, which loses nothing by a restart. It counts this failure.
+  std::optional<int> failures_without_progress;
+  bool refused = false;  // the Job itself has said that it cannot go on
 };
 
 struct RestartDecision {

@@ -187,7 +187,7 @@ void Supervisor::launch_when_ready() {
     return;
   }
   relay_.divert_errors(false);
-  attempt_.emplace(settings_, events_, relay_, [this](auto verdict) { return forecast(verdict); });
+  attempt_.emplace(settings_, events_, relay_, vault_, [this](auto verdict) { return forecast(verdict); });
   attempt_->launch(restarts_, readiness == Readiness::ready ? warm_ : nullptr, keeper_.group());
   if (const std::string reason = warm_ == nullptr ? "" : warm_->take_reason(); !reason.empty()) {
     events_.push({.text = "ranks start cold: " + reason});
@@ -204,6 +204,7 @@ void Supervisor::conclude_attempt() {
   const RestartDecision next = status == 0 ? RestartDecision{} : forecast(verdict);
   if (next.restart) {
     events_.push({.kind = Event::Kind::restarting, .text = next.reason, .number = ++restarts_});
+    vault_.next_attempt();
     prepare_attempt();
     return;
   }
@@ -223,8 +224,15 @@ void Supervisor::end(int status, bool in_verdict) {
 
 RestartDecision Supervisor::forecast(std::optional<judge::Kind> verdict) const {
   const bool signalled = stop_signal_ || now_ < signalled_until_ || finish_requested_ || faults_ > 0;
+  // Under `watch` the ranks are not ours to restart.
+  const bool has_job = vault_.has_job() && !settings_.watch;
   return decide_restart({.limit = settings_.max_restarts, .observe = settings_.observe},
-                        {.verdict = verdict, .restarts = restarts_, .signalled = signalled});
+                        {.verdict = verdict,
+                         .restarts = restarts_,
+                         .signalled = signalled,
+                         .failures_without_progress =
+                             has_job ? std::optional(vault_.failures_without_progress()) : std::nullopt,
+                         .refused = attempt_ && attempt_->refused()});
 }
 
 std::vector<pid_t> Supervisor::other_children() const {

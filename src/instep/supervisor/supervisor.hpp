@@ -27,6 +27,8 @@ class Supervisor {
   // Once the job has ended: waits for its output to be written or dropped.
   void settle_output() { relay_.finish(); }
   [[nodiscard]] std::uint64_t dropped_bytes() const { return relay_.dropped_bytes(); }
+  // Likewise: the Jobs' state, which is lost unless the caller writes it to disk.
+  std::vector<Vault::Copy> take_copies() { return vault_.take_copies(); }
 
  private:
   void run();
@@ -46,6 +48,7 @@ class Supervisor {
   Keeper& keeper_;
   WarmParent* warm_;
   EventQueue events_;
+  Vault vault_;
   Relay relay_;
   Alerts alerts_{relay_};
   std::vector<pid_t> strangers_;  // children from before this job

@@ -176,6 +176,23 @@ def test_healthy_rank_never_sees_drained_data(worlds_on):
         assert worlds_on(backend)(2, body).results == [[2, 2], [2, 2]]
 
 
+def test_ranks_that_all_skip_on_a_shared_value_all_drop_their_batches(ranks_on_each_backend):
+    def body(rank):
+        job, seen = instep.Job({}), []
+        for index in job.batches(range(4)):
+            with job.step() as step:
+                total = torch.tensor(float(index))
+                work = dist.all_reduce(total, async_op=True)
+                time.sleep(0.05 * rank)
+                work.wait()
+                if total.item() == 2:
+                    step.skip()
+                seen.append(index)
+        return seen
+
+    assert ranks_on_each_backend(2, body).results == [[0, 2, 3]] * 2
+
+
 def test_small_state_is_put_back_in_place_even_if_changed_after_the_block(ranks):
     class Warmup:
         steps = 0
@@ -188,8 +205,9 @@ def test_small_state_is_put_back_in_place_even_if_changed_after_the_block(ranks)
 
     def body(rank):
         history, warmup = [], Warmup()
-        counts = {"keys": history, "total": torch.zeros(1), "array": numpy.zeros(1)}
+        counts = {"keys": history, "total": torch.zeros(1)}
         training = Training(state=lambda _: {"counts": counts, "warmup": warmup})
+        counts["array"] = numpy.zeros(1)
         for key in training.job.batches([1, BAD, 2] if rank else [1, 2]):
             training.optimizer.param_groups[0]["lr"] *= 0.5
             with training.job.step():

@@ -1,0 +1,127 @@
+"""Leads a restarted script through its loops to the resume point, and notes each later one."""
+
+import pickle
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from instep.job import _random
+from instep.job._team import tell
+from instep.resuming import _checkpoint, _entries, _place
+from instep.resuming._place import Generators, Loop, LoopStart, Place
+from instep.resuming._records import Recorder
+
+if TYPE_CHECKING:
+    from instep.job._progress import Progress
+
+
+class Bookmark:
+    def __init__(self, job: "Progress", recorder: Recorder) -> None:
+        self._job = job
+        self._recorder = recorder
+        self._generators = Generators()
+        self._head = _random.capture(job.state.device)
+        # While the script is on its way to where it stood.
+        self._shared: dict[str, Any] | None = None
+        self._own: dict[str, Any] = {}
+        self._start: LoopStart | None = None
+        self._place = Place()
+        self._note_start()
+        recorder.at_point(self._place)
+
+    def aim_at(self, checkpoint: _checkpoint.Checkpoint) -> None:
+        job = self._job
+        self._shared = shared = _entries.cloned(checkpoint["job"])
+        self._own = _entries.cloned(checkpoint["ranks"][job.link.rank])
+        job.step_count, job.epoch, job.stopped = shared["step"], shared["epoch"], shared["stopped"]
+        self._recorder.point = shared["point"]
+        self._start = LoopStart.from_plain(self._own["loop_start"])
+        self._generators.saved = dict(self._start.generators)
+        self._recorder.loop_start = pickle.dumps(self._start)
+        # A rank that died before a loop began has its place in the one before.
+        place = Place(*self._own["place"])
+        self._place = place if place.loop == shared["loop"] else Place(shared["loop"])
+        self._load()
+        job.outer_loops = shared["outer_loops"]
+        self._recorder.at_point(self._place)
+        job.outer_loops = 0
+        self._pass_a_point()
+
+    def passes_over_epoch_point(self, count: int) -> bool:
+        """For each of the points of `job.epochs(count)`. One before the resume point is not met again."""
+        shared, job = self._shared, self._job
+        if shared is not None:
+            loop = shared["loop"]
+            in_this_epoch = loop is not None and loop[1] == job.epoch
+            if in_this_epoch or (job.epoch >= count and (loop is not None or job.epoch > count)):
+                self._pass_a_point()
+                return True
+            self._load()
+            self._shared = None
+        self.note_head()
+        self._note_start()
+        return False
+
+    def begin_loop(self, loop: Loop, iterable: object) -> Place | None:
+        """None for a loop that ended before the resume point."""
+        shared = self._shared
+        self._generators.meet(iterable)
+        self._recorder.refresh()
+        place = Place(loop)
+        if shared is not None and shared["loop"] != loop:
+            outer, epoch, inner = loop
+            target = shared["loop"]
+            if (
+                outer <= shared["outer_loops"]
+                if epoch < 0
+                else target and epoch == target[1] and inner < target[2]
+            ):
+                self._pass_a_point()
+                return None
+        elif shared is not None:
+            # Once more, since the code that led here has run again.
+            self._load()
+            place = self._place
+        self._shared = None
+        if not place.taken:
+            self._note_start()
+        return place
+
+    def open(
+        self, iterable: Iterable[Any], place: Place, needs_filler: bool
+    ) -> tuple[Iterator[Any], list[Any]]:
+        """The rest of the loop's batches, and the last good ones before them if they may be needed."""
+        state = self._job.state
+        parts = [*_place.parts_of(iterable), getattr(iterable, "dataset", None)]
+        knows_its_place = any(part is loader for part in parts for loader in state.loaders)
+        if not place.taken or knows_its_place or self._start is None:
+            return _place.open_at(iterable, 0, range(0))
+        if not _place.is_indexed(iterable) and self._job.link.rank == 0:
+            tell("message", f"reading past {place.taken} batches again, since their iterable is not indexed")
+        before_fetch = _random.capture(state.device)
+        _random.restore(self._start.random, state.device)
+        try:
+            return _place.open_at(iterable, place.taken, range(*place.filler) if needs_filler else range(0))
+        finally:
+            _random.restore(before_fetch, state.device)
+
+    def note_head(self) -> None:
+        """The program's own code runs from here to the next loop."""
+        self._head = _random.capture(self._job.state.device)
+
+    def _note_start(self) -> None:
+        start = LoopStart(self._head, _random.capture(self._job.state.device), self._generators.states())
+        self._recorder.loop_start = pickle.dumps(start)
+
+    def _load(self) -> None:
+        assert self._shared is not None
+        _checkpoint.load_small_state(self._job, self._recorder, self._shared, self._own)
+
+    def _pass_a_point(self) -> None:
+        if (
+            self._shared is not None
+            and self._start is not None
+            and self._shared["loop"]
+            and not self._job.stopped
+        ):
+            self._head = self._start.head
+            _random.restore(self._head, self._job.state.device)

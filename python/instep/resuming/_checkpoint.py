@@ -1,0 +1,125 @@
+"""A Job's whole state as one value. A donor's copy and a file on disk both hold this."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from instep.job import _random
+from instep.job._state import State
+from instep.resuming import _entries, _plain
+from instep.resuming._records import Recorder
+
+if TYPE_CHECKING:
+    from instep.job._progress import Progress
+
+FORMAT = 1
+
+Checkpoint = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Identity:
+    id: str
+    name: str
+    config: dict[Any, Any] | None
+    first_random: str  # a digest of all ranks' torch generators when the Job was made
+    generation: int = 0  # counts resumptions
+
+
+def assemble(
+    job: "Progress",
+    recorder: Recorder,
+    identity: Identity,
+    *,
+    finished: bool = False,
+    asked_for: bool = False,
+) -> Checkpoint | None:
+    """It refers to the program's tensors. One that is `asked_for` shows small state as it is now."""
+    reading = recorder.read_all()
+    if reading is None:
+        return None
+    first = reading.ranks[0]
+    at_point = {} if asked_for else reading.small | first["dicts"] | first["loaders"]
+    state = {
+        name: at_point[name] if name in at_point else _entries.saved_form(job.state, entry)
+        for name, entry in job.state.entries.items()
+    }
+    for name, buffers in () if asked_for else first["buffers"].items():
+        state[name] |= {key: buffer for key, buffer in buffers.items() if key in state[name]}
+    epoch, outer_loops, loop, stopped, cut_short = reading.position
+    position = {
+        "epoch": epoch,
+        "outer_loops": outer_loops,
+        "loop": loop,
+        "stopped": stopped,
+        "cut_short": cut_short,
+    }
+    small = {"small": reading.small, "settings": reading.settings, "forward_sync": reading.forward_sync}
+    facts = dataclasses.asdict(identity) | {
+        "point": reading.point,
+        "step": job.step_count,
+        "finished": finished,
+    }
+    return {"format": FORMAT, "state": state, "job": facts | position | small, "ranks": reading.ranks}
+
+
+def require_plain_entry(state: State, name: str, saved: Any) -> None:
+    """A learning rate that NumPy has computed does as well when it comes back as a Python number."""
+    _plain.require_plain(saved, f"state[{name!r}]", numpy_scalars=name not in dict(state.named(state.dicts)))
+
+
+def make_loadable(state: State, checkpoint: Checkpoint, *, or_refuse: bool) -> Checkpoint:
+    for entries in (checkpoint["state"], *(own["dicts"] for own in checkpoint["ranks"])) if or_refuse else ():
+        for name, saved in entries.items():
+            require_plain_entry(state, name, saved)
+    return {key: _plain.made_plain(value, key) for key, value in checkpoint.items()}
+
+
+def misfits(job: "Progress", identity: Identity, checkpoint: Checkpoint) -> Iterator[str]:
+    if len(checkpoint["ranks"]) != job.link.size:
+        yield f"it is of {len(checkpoint['ranks'])} ranks, and this job has {job.link.size}"
+    own, theirs = identity.config or {}, checkpoint["job"]["config"] or {}
+    for key in dict.fromkeys([*own, *theirs]):
+        if key not in own or key not in theirs or not _equal(own[key], theirs[key]):
+            shown = [repr(config[key]) if key in config else "not set" for config in (own, theirs)]
+            yield f"config[{key!r}] is {shown[0]}, but {shown[1]} there"
+    yield from _entries.misfits(job.state, checkpoint["state"])
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return torch.equal(first.cpu(), second.cpu())
+    try:
+        return bool(first == second) or repr(first) == repr(second)  # NaN is not equal to itself
+    except RuntimeError:
+        return repr(first) == repr(second)
+
+
+def load_large_state(job: "Progress", checkpoint: Checkpoint) -> None:
+    elsewhere = {
+        *checkpoint["job"]["small"],
+        *checkpoint["ranks"][0]["dicts"],
+        *checkpoint["ranks"][0]["loaders"],
+    }
+    for name, entry in job.state.entries.items():
+        if name not in elsewhere:
+            _entries.load(job.state, entry, checkpoint["state"][name])
+
+
+def load_small_state(
+    job: "Progress", recorder: Recorder, shared: dict[str, Any], own: dict[str, Any]
+) -> None:
+    """With what is the rank's own. It can be done again."""
+    state = job.state
+    for name, saved in (shared["small"] | own["dicts"] | own["loaders"]).items():
+        _entries.load(state, state.entries[name], saved)
+    for name, settings in shared["settings"].items():
+        _entries.load_settings(state.entries[name], settings)
+    for ddp, flag in zip(state.ddps, shared["forward_sync"], strict=False):
+        ddp.require_forward_param_sync = flag
+    recorder.buffers.load(own["buffers"])
+    job.metrics.totals = dict(own["metrics"])
+    job.wants_to_stop = own["stops"]
+    _random.restore(_random.from_plain(own["random"]), state.device)

@@ -1,0 +1,74 @@
+"""Puts a checkpoint into memory that the supervisor owns, or on disk where that has no room or no use."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from instep import _core
+from instep.job._copies import size_of
+from instep.rank import _boot
+from instep.resuming import _folder
+from instep.resuming._checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from instep.resuming._custody import Custody
+
+# A copy up to this size stays after it has been restored, for when no rank is left to give a newer one.
+KEPT_BYTES = 256 << 20
+_SPARE_BYTES = 256 << 20
+
+
+def give(custody: "Custody", checkpoint: Checkpoint, reach: int) -> bool:
+    member = custody.member
+    if (
+        member
+        and os.environ.get(_boot.COPIES_VARIABLE)
+        and size_of(checkpoint) + _SPARE_BYTES < _free_bytes()
+    ):
+        path = custody.saver.folder.path / _folder.file_for(checkpoint["job"]["step"])
+        with contextlib.suppress(OSError), os.fdopen(os.memfd_create("instep-copy"), "w+b") as memory:
+            _folder.dump(checkpoint, memory)
+            _core.deposit(member, custody.key, os.fsencode(path), reach, memory.fileno())
+            return True
+    custody.saver.wait()
+    if not custody.saver.write(checkpoint):
+        return False
+    if member:
+        _core.deposit(member, custody.key, b"", reach, -1)
+    return True
+
+
+def _free_bytes() -> int:
+    """By the machine, and by each cgroup that this process is in."""
+    free = _number_after("MemAvailable:", Path("/proc/meminfo")) * 1024 or 2**62
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            if controllers in ("", "memory"):
+                root = Path("/sys/fs/cgroup", controllers)
+                folder = root / own.lstrip("/")
+                free = min(
+                    free, *(_room_in(it) for it in (folder, *folder.parents) if it.is_relative_to(root))
+                )
+    return free
+
+
+def _room_in(cgroup: Path) -> int:
+    for limit, usage in (("max", "current"), ("limit_in_bytes", "usage_in_bytes")):
+        with contextlib.suppress(OSError, ValueError):
+            room = int((cgroup / f"memory.{limit}").read_text()) - int(
+                (cgroup / f"memory.{usage}").read_text()
+            )
+            # The kernel gives cached files up when it must.
+            return room + sum(
+                _number_after(it, cgroup / "memory.stat") for it in ("inactive_file", "active_file")
+            )
+    return 2**62
+
+
+def _number_after(word: str, path: Path) -> int:
+    with contextlib.suppress(OSError, ValueError):
+        words = path.read_text().split()
+        return int(words[words.index(word) + 1])
+    return 0

@@ -1,0 +1,233 @@
+"""Looks after one Job's state: restores it, and saves or seals it at the right moments."""
+
+import hashlib
+import os
+import shlex
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from instep import _core
+from instep._core import JobCall
+from instep.job import _random
+from instep.job._team import tell
+from instep.rank import _boot
+from instep.resuming import _checkpoint, _copies, _donor, _entries, _folder, _restoring, _signals
+from instep.resuming._bookmark import Bookmark
+from instep.resuming._checkpoint import Checkpoint, Identity
+from instep.resuming._place import Place
+from instep.resuming._records import Recorder
+from instep.resuming._saver import Saver
+
+if TYPE_CHECKING:
+    from instep.job._progress import Progress
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    config: dict[Any, Any] | None
+    checkpoint_dir: Path | None
+    checkpoint_every: float
+    keep: int
+
+
+def is_needed(settings: Settings) -> bool:
+    return settings.checkpoint_dir is not None or _donor.supervisor() is not None
+
+
+class Custody:
+    resumed = False
+    at_rest = False  # no loop is under way
+    _drops_copy = False
+
+    def __init__(self, job: "Progress", settings: Settings, in_group: bool) -> None:
+        self.job = job
+        # An earlier Job's model may be this one's too, and is about to change.
+        for earlier in _donor.unsealed():
+            if earlier.job.link is job.link and not (earlier.job.in_loop or earlier.job.in_epoch):
+                earlier.seal(finished=earlier.at_rest)
+        for name, entry in job.state.entries.items():
+            _checkpoint.require_plain_entry(job.state, name, _entries.saved_form(job.state, entry))
+        self.member = member = _donor.supervisor()
+        circle = _donor.enrol(member, in_group)
+        self.has_checkpoint_dir = settings.checkpoint_dir is not None
+        in_run = Path(
+            os.environ.get(_boot.STATE_VARIABLE, ""), f"world-{circle}" if circle > 0 else f"rank-{~circle}"
+        )
+        folder = _folder.Folder((settings.checkpoint_dir or in_run) / settings.name, settings.keep)
+        self.saver = Saver(folder, settings.checkpoint_every)
+        self._writes = self.has_checkpoint_dir and job.link.rank == 0
+        self.recorder = Recorder(job)
+        self.bookmark = Bookmark(job, self.recorder)
+        # Restarts get the same id, even with no state to take it from.
+        origin = (
+            f"{os.environ.get(_boot.RUN_VARIABLE)} {circle} {settings.name}" if member else uuid.uuid4().hex
+        )
+        generators = job.link.team.exchange(JobCall.START, _random.capture(job.state.device).cpu)
+        first_random = hashlib.sha256(b"".join(generators)).hexdigest()[:16]
+        job_id = hashlib.sha256(os.fsencode(origin)).hexdigest()[:16]
+        self.identity = Identity(job_id, settings.name, settings.config, first_random)
+        self.sealed_step = 0  # a copy or a checkpoint has all up to here
+        self._final: tuple[int, bool] | None = None  # what was last sealed, or read from a checkpoint
+        self._restore(*(_core.open_job(member, self.key, os.fsencode(self.advice)) if member else (0, -1)))
+        _signals.install()
+
+    @property
+    def key(self) -> bytes:
+        return os.fsencode(self.identity.name)
+
+    @property
+    def advice(self) -> str:
+        run_dir = os.path.dirname(os.environ.get(_boot.STATE_VARIABLE, ""))
+        flag = "" if self.has_checkpoint_dir else f" with --run-dir {shlex.quote(run_dir)}"
+        folder = self.saver.folder.path
+        return f"The last committed step is saved in {folder}.\nTo go on from it, run again{flag}."
+
+    def assemble(
+        self, *, finished: bool = False, asked_for: bool = False, or_refuse: bool = False
+    ) -> Checkpoint | None:
+        found = _checkpoint.assemble(
+            self.job, self.recorder, self.identity, finished=finished, asked_for=asked_for
+        )
+        return found and _checkpoint.make_loadable(self.job.state, found, or_refuse=or_refuse)
+
+    @property
+    def signal(self) -> int:
+        return _signals.received
+
+    def before_point(self, place: Place, *, fetches: bool = True) -> None:
+        self.at_rest = self.job.updating = False
+        self.recorder.at_point(place, fetches=fetches)
+
+    def after_point(self) -> None:
+        """All ranks have reached it, and go on."""
+        if self._writes and self.saver.is_due() and self.job.step_count != self.saver.saved[0]:
+            self._start_saving(self.assemble(or_refuse=True))
+
+    def count_step(self) -> None:
+        _donor.count_steps(self, 1)
+        if self._drops_copy and self.member:
+            # Every rank has restored it, or this step would not have been committed.
+            self._drops_copy = False
+            _core.deposit(self.member, self.key, b"", 0, -1)
+
+    def end_loop(self) -> None:
+        job = self.job
+        self.bookmark.note_head()
+        if not job.in_epoch:
+            # A second such loop shows that the script counts epochs itself, and each end would cost a copy.
+            self.come_to_rest(finished=job.stopped or job.outer_loops == 1)
+
+    def come_to_rest(self, *, finished: bool) -> None:
+        """A loop outside `epochs` has ended, or `epochs` has. Ranks may now exit, or change the model."""
+        if self.job.stopped:
+            self.before_point(self.recorder.place)
+            self.job.link.team.exchange(JobCall.SAVE, b"")
+        self.at_rest = True
+        if finished:
+            self.seal(finished=True)
+
+    def seal(self, *, finished: bool) -> None:
+        """All ranks call it. The Job's objects are not needed for a hand-over afterwards."""
+        job = self.job
+        if self._final == (job.step_count, finished) or not job.step_count:
+            return
+        self._final = job.step_count, finished
+        self.recorder.as_it_stands()
+        job.link.team.exchange(JobCall.SAVE, b"")
+        if self._writes:
+            self.saver.wait()
+            if self.saver.saved != (job.step_count, finished):
+                self._start_saving(self.assemble(finished=finished, or_refuse=True))
+        last = job.link.rank == job.link.size - 1
+        if last and _donor.keeps_copies(self.member) and (checkpoint := self.assemble(finished=finished)):
+            _copies.give(self, checkpoint, _donor.reach_if_only(self))
+        job.link.team.exchange(JobCall.SAVE, b"")
+        _donor.note_sealed(self)
+
+    def save(self, file: str | None) -> Path:
+        job = self.job
+        self.recorder.as_it_stands()
+        job.link.team.exchange(JobCall.SAVE, b"")
+        if job.link.rank == 0:
+            self._start_saving(self.assemble(finished=self.at_rest, asked_for=True, or_refuse=True), file)
+        # Nobody writes to a shelf while it is read.
+        job.link.team.exchange(JobCall.SAVE, b"")
+        return self.saver.folder.path / (file or _folder.file_for(job.step_count))
+
+    def save_and_exit(self, signal: int) -> NoReturn:
+        job, saved = self.job, b""
+        if job.link.rank == 0 and job.step_count:
+            self.saver.wait()
+            if (checkpoint := self.assemble()) and self.saver.write(checkpoint):
+                saved = b"saved"
+                tell("saved", f"stopped after step {job.step_count}. {self.advice}".replace("\n", " "))
+        if job.link.team.exchange(JobCall.SAVE, saved)[0]:
+            if self.member and job.link.rank == 0:
+                _core.deposit(self.member, self.key, b"", 0, -1)
+            _donor.note_sealed(self)
+        _signals.exit_by(signal)
+
+    def save_at_exit(self) -> None:
+        self.saver.wait()
+        if (
+            self._writes
+            and self.job.step_count != self.saver.saved[0]
+            and (found := self.assemble(finished=self.at_rest))
+        ):
+            self.saver.write(found)
+
+    def _start_saving(self, checkpoint: Checkpoint | None, name: str | None = None) -> None:
+        if checkpoint is not None:
+            _donor.wait_at_exit_for(self.saver)
+            self.saver.start(checkpoint, name)
+
+    def _restore(self, reached_last: int, copy: int) -> None:
+        job, identity = self.job, self.identity
+        try:
+            found = _restoring.find_state(
+                job, identity, self.saver.folder, copy, locks=self.has_checkpoint_dir
+            )
+            large = copy >= 0 and os.fstat(copy).st_size > _copies.KEPT_BYTES
+        finally:
+            if copy >= 0:
+                os.close(copy)
+        if found:
+            checkpoint, path = found
+            facts = checkpoint["job"]
+            _checkpoint.load_large_state(job, checkpoint)
+            job.refresh()
+            self.recorder.refresh()
+            self.bookmark.aim_at(checkpoint)
+            if job.link.rank == 0:
+                _announce(facts, path, differs=facts["first_random"] != identity.first_random)
+            identity.id, identity.first_random = facts["id"], facts["first_random"]
+            identity.generation = facts["generation"] + 1
+            self.resumed, self.sealed_step = True, job.step_count
+            self.saver.saved = (job.step_count, facts["finished"]) if path else (0, False)
+            self._final = self.saver.saved
+            self._drops_copy = large and job.link.rank == 0 and job.link.size > 1
+        lost = _donor.count_steps(self, job.step_count, reached_last)
+        if lost and job.link.rank == 0:
+            tell(
+                "steps_lost",
+                f"{lost} committed steps are lost, since no rank could give its state",
+                steps=lost,
+            )
+
+
+def _announce(facts: dict[str, Any], path: Path | None, *, differs: bool) -> None:
+    name, step = facts["name"], facts["step"]
+    what = "already finished," if facts["finished"] or facts["stopped"] else "resumed"
+    text = f"Job {name} {what} at step {step}" + (f", from {path}" if path else "")
+    if facts["cut_short"]:
+        text += "; the code after that step's block had not finished, and does not run again"
+    tell("resumed", text, job=name, step=step, finished=facts["finished"], cut_short=facts["cut_short"])
+    if differs:
+        tell(
+            "warning",
+            "warning: torch's random state at Job(...) is not the first launch's, so a random split of the "
+            "data would differ too. Call torch.manual_seed first",
+        )

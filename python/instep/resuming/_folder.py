@@ -1,0 +1,195 @@
+"""A Job's checkpoints on disk."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+import torch
+
+from instep._core import Refused
+from instep.job._team import tell
+from instep.resuming._checkpoint import FORMAT, Checkpoint
+
+_STEP_FILE = re.compile(r"step-(\d+)\.pt")
+_UNFINISHED = ".unfinished"
+
+# A process that closed any descriptor of a lock's file would lose the lock.
+_locks: dict[Path, int] = {}
+
+
+class Damaged(Exception):
+    """The message says how."""
+
+
+def file_for(step: int) -> str:
+    return f"step-{step:08d}.pt"
+
+
+def require_name(what: str, name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be a string, not {name!r}")
+    if not re.fullmatch(r"[^./\0\n][^/\0\n]*", name) or len(os.fsencode(name)) > 200:
+        raise ValueError(
+            f"{what} must be a file name of 1 to 200 bytes, with no / and no . first, not {name!r}"
+        )
+    if _STEP_FILE.fullmatch(f"{name.removesuffix('.pt')}.pt"):
+        raise ValueError(f"{what} cannot be {name!r}, which is how checkpoints without a name are called")
+    return name
+
+
+def dump(checkpoint: Checkpoint, file: IO[bytes]) -> None:
+    wanted = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        torch.save(checkpoint, file)
+    finally:
+        torch.serialization.set_crc32_options(wanted)
+    file.flush()
+
+
+def read(path: Path) -> Checkpoint:
+    """Its tensors stay in the file until they are used."""
+    try:
+        checkpoint: Checkpoint = torch.load(path, "cpu", weights_only=True, mmap=True)
+        version = checkpoint["format"]
+        if version == FORMAT:
+            order_of(checkpoint)
+            return checkpoint
+    except PermissionError:
+        raise
+    except Exception as error:
+        raise Damaged(str(error).partition("\n")[0][:200]) from None
+    raise Refused(f"{path} has format {version!r}, and this instep reads format {FORMAT}; use a newer instep")
+
+
+def order_of(checkpoint: Checkpoint) -> tuple[int, int, bool]:
+    return checkpoint["job"]["generation"], checkpoint["job"]["point"], checkpoint["job"]["finished"]
+
+
+def verify(path: Path) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            damaged = archive.testzip()
+    except Exception as error:
+        raise Damaged(str(error)) from None
+    if damaged:
+        raise Damaged(f"the checksum of {damaged} is wrong")
+
+
+def digest_of(path: Path) -> str:
+    with zipfile.ZipFile(path) as archive:
+        return hashlib.sha256(
+            repr([(it.file_size, it.CRC) for it in archive.infolist()]).encode()
+        ).hexdigest()
+
+
+class Folder:
+    def __init__(self, path: Path, keep: int) -> None:
+        self.path = path
+        self._keep = keep
+        self._sound: list[Path] = []  # the oldest first
+
+    def lock(self) -> None:
+        """The lock goes with its process, however that ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        real = self.path.resolve()
+        if real in _locks:
+            os.close(_locks.pop(real))
+        lock = os.open(real / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            os.close(lock)
+            raise Refused(
+                f"another live job is using {self.path}; give this one another checkpoint_dir"
+            ) from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        _locks[real] = lock
+        for leftover in self.path.glob(f".*{_UNFINISHED}"):
+            leftover.unlink(missing_ok=True)
+
+    def newest(self, other: Checkpoint | None) -> tuple[Path, Checkpoint] | None:
+        """The newest that is whole, unless `other` is as new. Each that is damaged is named."""
+        names = os.listdir(self.path) if self.path.is_dir() else []
+        steps = sorted((int(found[1]), name) for name in names if (found := _STEP_FILE.fullmatch(name)))
+        self._sound = [self.path / name for _, name in steps]
+        readable = []
+        for step, name in steps:
+            if other is None or step >= other["job"]["step"]:
+                with self._unless_damaged(self.path / name):
+                    readable.append((self.path / name, read(self.path / name)))
+        if len({it["job"]["id"] for _, it in readable}) > 1:
+            raise Refused(f"{self.path} holds checkpoints of different jobs; move those of one elsewhere")
+        for path, checkpoint in sorted(readable, key=lambda pair: order_of(pair[1]), reverse=True):
+            if other is not None and order_of(other) >= order_of(checkpoint):
+                return None
+            with self._unless_damaged(path):
+                verify(path)
+                return path, checkpoint
+        if steps and other is None:
+            raise Refused(f"every checkpoint in {self.path} is damaged; to start afresh, move them elsewhere")
+        return None
+
+    @contextlib.contextmanager
+    def _unless_damaged(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except Damaged as error:
+            self._sound.remove(path)
+            tell(
+                "warning",
+                f"warning: checkpoint {path} is damaged, and is passed over: {error}",
+                path=str(path),
+            )
+
+    def write(self, checkpoint: Checkpoint, name: str | None = None) -> Path:
+        """Older ones go only when this one is safe."""
+        path = self.path / file_for(checkpoint["job"]["step"])
+        self.path.mkdir(parents=True, exist_ok=True)
+        _replace(path, lambda unfinished: _write_new(checkpoint, unfinished))
+        if name is not None:
+            _replace(self.path / name, lambda unfinished: _duplicate(path, unfinished))
+        self._sound = [*(it for it in self._sound if it != path), path]
+        while len(self._sound) > self._keep:
+            self._sound.pop(0).unlink(missing_ok=True)
+        return path
+
+
+def _write_new(checkpoint: Checkpoint, path: Path) -> None:
+    with path.open("wb") as file:
+        dump(checkpoint, file)
+
+
+def _duplicate(source: Path, path: Path) -> None:
+    try:
+        os.link(source, path)
+    except OSError:
+        shutil.copyfile(source, path)
+
+
+def _replace(path: Path, make: Callable[[Path], None]) -> None:
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}{_UNFINISHED}")
+    try:
+        make(unfinished)
+        _sync(unfinished)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # not every file system can
+        _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,220 @@
+"""Writes what is a rank's own on its shelf, and reads all ranks' records back for a checkpoint."""
+
+import contextlib
+import copyreg
+import io
+import os
+import pickle
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from instep._core import ECHO_PREFIX, JobCall, Shelf, read_shelves
+from instep.job import _random
+from instep.job._metrics import Metrics, Records
+from instep.resuming import _buffers
+from instep.resuming._place import Place
+
+if TYPE_CHECKING:
+    from instep.job._progress import Progress
+    from instep.job._step import Turn
+
+# A record's parts. The random state has four, and the buffers take the rest.
+_SHARED, _OWN, _LOOP_START, _DICTS, _LOADERS, _RANDOM, _BUFFERS = 0, 1, 2, 3, 4, 5, 9
+
+
+class Recorder:
+    def __init__(self, job: "Progress") -> None:
+        self._job = job
+        self._shelf = Shelf()
+        self.point = 0
+        self.step_count = -1  # at that point
+        self.place = Place()
+        self.loop_start = b""
+        self._file = io.BytesIO()
+        self._pickler = pickle.Pickler(self._file, pickle.HIGHEST_PROTOCOL)
+        self._pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
+        # Every rank holds every shelf open, so that each outlives its owner.
+        self._shelves: list[int] = []
+        weakref.finalize(self, _close_all, self._shelves).atexit = False
+        own = b"/proc/%d/fd/%d" % (os.getpid(), self._shelf.descriptor)
+        for rank, path in enumerate(job.link.team.exchange(JobCall.START, own)):
+            try:
+                self._shelves.append(os.open(path, os.O_RDONLY))
+            except (FileNotFoundError, ProcessLookupError):
+                raise dist.DistBackendError(f"{ECHO_PREFIX}rank {rank} has ended") from None
+        self.refresh()
+
+    def refresh(self) -> None:
+        state = self._job.state
+        self.buffers = _buffers.Buffers(state)
+        self._small = state.named([*state.small, *state.scalers])
+        self._optimizers = state.named(state.optimizers)
+        self._dicts, self._loaders = state.named(state.dicts), state.named(state.loaders)
+
+    def at_point(self, place: Place, *, fetches: bool = True) -> None:
+        """A batch that is in hand will be fetched again, so what that changes stays as it was before."""
+        if fetches:
+            self._before_fetch = self._moving_parts()
+        self.point += 1
+        self.place = place
+        self._put_point(self.point, self.place, self._before_fetch, cut_short=False)
+        self.step_count = self._job.step_count
+
+    def as_it_stands(self) -> None:
+        """Stands in for the resume point after a committed step, which this rank has not reached."""
+        if self.step_count != self._job.step_count:
+            self._put_point(self.point + 1, self._next_place, self._moving_parts(), cut_short=True)
+
+    def at_vote(self, turn: "Turn", records: Records) -> None:
+        """If this rank dies now, the others may still commit the step."""
+        job = self._job
+        self._next_place = self.place.after(turn.length, filler=turn.filler)
+        recorded = () if turn.filler else records
+        own = tuple(self._next_place), job.metrics.totals, recorded, job.wants_to_stop, turn.real
+        self._put(self.point, True, b"", own, self._moving_parts())
+
+    def _moving_parts(self) -> list[bytes]:
+        loaders = self._loaders and self._dumps({name: it.state_dict() for name, it in self._loaders})
+        return [loaders or b"", *_random.capture(self._job.state.device)]
+
+    def _put_point(self, point: int, place: Place, moving: list[bytes], *, cut_short: bool) -> None:
+        job = self._job
+        shared = (
+            (job.epoch, job.outer_loops, place.loop, job.stopped, cut_short),
+            {name: entry.state_dict() for name, entry in self._small},
+            {name: [group | {"params": None} for group in it.param_groups] for name, it in self._optimizers},
+            [ddp.require_forward_param_sync for ddp in job.state.ddps],
+        )
+        own = tuple(place), job.metrics.totals, (), job.wants_to_stop, job.unmended
+        self._put(point, False, self._dumps(shared), own, moving)
+
+    def _put(self, point: int, at_vote: bool, shared: bytes, own: object, moving: list[bytes]) -> None:
+        dicts = self._dumps({name: dict(it) for name, it in self._dicts}) if self._dicts else b""
+        addresses, sizes = self.buffers.gather()
+        parts = [shared, self._dumps(own), self.loop_start, dicts, *moving, self.buffers.layout]
+        self._shelf.put(point, self._job.step_count, at_vote, parts, addresses, sizes)
+
+    def _dumps(self, value: object) -> bytes:
+        self._file.seek(0)
+        self._file.truncate()
+        self._pickler.clear_memo()
+        self._pickler.dump(value)
+        return self._file.getvalue()
+
+    def read_all(self) -> "Reading | None":
+        """None if the shelves have no resume point that fits this rank's parameters."""
+        found = read_shelves(self._shelves, self._job.step_count)
+        if found is None:
+            return None
+        point, ranks = found[0], [_RankRecords(*three) for three in found[1]]
+        reached = [(pickle.loads(it.now[_SHARED]), it) for it in ranks if it.now]
+        shared, witness = min(reached, key=lambda pair: pair[0][0][-1])  # a real point before a stand-in
+        own = [_own_of(rank, ranks, witness) for rank in range(len(ranks))]
+        position, small, settings, forward_sync = shared
+        return Reading(point, position, small, settings, forward_sync, own)
+
+
+@dataclass(frozen=True)
+class Reading:
+    point: int
+    position: tuple[Any, ...]
+    small: dict[str, Any]
+    settings: dict[str, Any]
+    forward_sync: list[bool]
+    ranks: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class _RankRecords:
+    now: list[bytes] | None
+    before: list[bytes] | None
+    vote: list[bytes] | None
+
+    @property
+    def latest(self) -> list[bytes]:
+        return self.now or self.vote or []
+
+
+def _own_of(rank: int, ranks: list[_RankRecords], witness: _RankRecords) -> dict[str, Any]:
+    records = ranks[rank]
+    parts = list(records.latest)
+    dicts = _dicts_in(parts)
+    if records.now is None and witness.vote and witness.now:
+        # What two ranks had alike at the vote, the rest of the iteration would have kept alike.
+        for part in range(_RANDOM, _BUFFERS):
+            if parts[part] == witness.vote[part]:
+                parts[part] = witness.now[part]
+        dicts = _followed(dicts, _dicts_in(witness.vote), _dicts_in(witness.now))
+    place, totals, recorded, stops, real = pickle.loads(parts[_OWN])
+    metrics = Metrics()
+    metrics.totals = totals
+    metrics.add(recorded)
+    # A step with fillers ends by mending the buffers, which this record came before.
+    source = ranks[real[0]] if real and real[0] != 0 else records
+    ran_filler = real and real[0] == 0 and rank not in real
+    buffers = (records.before if ran_filler else None) or source.latest
+    return {
+        "place": place,
+        "stops": stops,
+        "metrics": metrics.take(),
+        "dicts": dicts,
+        "loaders": pickle.loads(parts[_LOADERS]) if parts[_LOADERS] else {},
+        "random": _random.as_plain(_random.RandomState(*parts[_RANDOM:_BUFFERS])),
+        "loop_start": pickle.loads(parts[_LOOP_START]).as_plain(),
+        # An average's buffers change after the vote, so the donor's stand in for them.
+        "buffers": _buffers.unpack(buffers[_BUFFERS:], trained_only=buffers is not source.now),
+    }
+
+
+def _dicts_in(parts: list[bytes]) -> Any:
+    return pickle.loads(parts[_DICTS]) if parts[_DICTS] else {}
+
+
+def _followed(own: Any, before: Any, after: Any) -> Any:
+    """`own`, changed wherever it was as another rank's value was `before` that changed."""
+    if all(isinstance(it, dict) for it in (own, before, after)):
+        changed = {
+            key: _followed(own[key], before[key], after[key]) for key in own if key in before and key in after
+        }
+        # That two ranks had nothing shows no likeness.
+        return (
+            own
+            | changed
+            | ({key: after[key] for key in after if key not in before} if own and _alike(own, before) else {})
+        )
+    return after if _alike(own, before) and not (isinstance(own, list | set) and not own) else own
+
+
+def _alike(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return torch.equal(first, second)
+    try:
+        return bool(first == second)
+    except (RuntimeError, ValueError):  # they hold tensors or arrays
+        return False
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """Far quicker than torch's own way, for the few numbers that small state has."""
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        return tensor.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    flat = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    return _rebuild_tensor, (_random.bytes_of(flat), tensor.dtype, tuple(tensor.shape))
+
+
+def _rebuild_tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return (
+        torch.frombuffer(bytearray(data), dtype=dtype).view(shape)
+        if data
+        else torch.empty(shape, dtype=dtype)
+    )
+
+
+def _close_all(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        with contextlib.suppress(OSError):
+            os.close(descriptor)

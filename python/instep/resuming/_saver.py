@@ -1,0 +1,56 @@
+"""Writes checkpoints, one at a time, while training goes on."""
+
+import threading
+import time
+
+from instep.job._team import tell
+from instep.resuming import _plain
+from instep.resuming._checkpoint import Checkpoint
+from instep.resuming._folder import Folder
+
+
+class Saver:
+    def __init__(self, folder: Folder, every: float) -> None:
+        self.folder = folder
+        self._every = every
+        self._due_at = time.monotonic() + every
+        self._thread: threading.Thread | None = None
+        # The step of the newest checkpoint that is safe, and whether that says the Job has finished.
+        self.saved: tuple[int, bool] = (0, False)
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at and not (self._thread and self._thread.is_alive())
+
+    def start(self, checkpoint: Checkpoint, name: str | None = None) -> None:
+        """Returns once it has a copy. With no memory for one, it returns once the checkpoint is written."""
+        self.wait()
+        self._due_at = time.monotonic() + self._every
+        try:
+            copy = _plain.copied_to_cpu(checkpoint)
+        except (MemoryError, RuntimeError):
+            self.write(checkpoint, name)
+            return
+        # The process waits for it as it ends, but only after a hand-over, which is more urgent.
+        self._thread = threading.Thread(
+            target=self.write, args=(copy, name), name="instep checkpoint", daemon=True
+        )
+        self._thread.start()
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def write(self, checkpoint: Checkpoint, name: str | None = None) -> bool:
+        """A full disk is no reason to stop training, so a failure is only told."""
+        step = checkpoint["job"]["step"]
+        try:
+            path = self.folder.write(checkpoint, name)
+        except Exception as error:
+            # torch's writer fails again as it closes, and hides the first error.
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            reason = getattr(cause, "strerror", None) or cause
+            tell("warning", f"warning: cannot save step {step} in {self.folder.path}: {reason}", step=step)
+            return False
+        self.saved = step, checkpoint["job"]["finished"]
+        tell("checkpoint", "", step=step, path=str(path))
+        return True

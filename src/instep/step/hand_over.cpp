@@ -1,0 +1,51 @@
+#include "instep/step/hand_over.hpp"
+
+#include <algorithm>
+
+namespace instep::step {
+
+HandOver::Answer HandOver::offer(Holder holder, const journal::Offer& offer, os::Time now) {
+  using Stage = journal::Offer::Stage;
+  had_offer_ |= offer.stage != Stage::unable;
+  if (offer.stage == Stage::given) {
+    seal(offer.reach);
+  }
+  if (offer.stage == Stage::unable || offer.reach <= sealed_ || !has(holder)) {
+    remove(holder);
+    return Answer::done;
+  }
+  State& own = holders_.at(holder);
+  own.offered = offer.reach;
+  if (offer.stage == Stage::interrupted) {
+    begin(now);
+    // Each first writes down where it stands, and one of them may be a step ahead.
+    if (awaits_the_silent(now)) {
+      return Answer::wait;
+    }
+  }
+  const bool another_goes_first = std::ranges::any_of(holders_, [&](const auto& other) {
+    const State& state = other.second;
+    return other.first != holder && !overdue(state, now) &&
+           (state.gives_since || state.offered > own.offered);
+  });
+  if (another_goes_first) {
+    return Answer::wait;
+  }
+  own.gives_since = now;
+  return Answer::give;
+}
+
+bool HandOver::awaits_the_silent(os::Time now) const {
+  return began_ && now - *began_ < (had_offer_ ? kPatience : kLastPatience) &&
+         std::ranges::any_of(holders_, [](const auto& holder) { return !holder.second.offered; });
+}
+
+bool HandOver::busy(os::Time now) const {
+  // One that is told to give and never asks again counts as overdue in the end, too.
+  const bool too_long = began_ && now - *began_ >= 3 * kTimeToGive;
+  return !too_long && (awaits_the_silent(now) || std::ranges::any_of(holders_, [&](const auto& holder) {
+                         return holder.second.offered > sealed_ && !overdue(holder.second, now);
+                       }));
+}
+
+}  // namespace instep::step

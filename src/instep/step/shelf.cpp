@@ -1,0 +1,150 @@
+#include "instep/step/shelf.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace instep::step {
+namespace {
+
+// A record's bytes are each part's length, and then the parts.
+struct Place {
+  std::uint64_t version;  // odd while the record is written
+  Point point;
+  std::uint64_t step_count, parts, offset, bytes, room;
+};
+using Places = std::array<Place, 3>;
+constexpr std::size_t kVotePlace = 2;
+constexpr std::size_t kPage = 4096;
+
+template <typename Value>
+bool read_at(int descriptor, Value* values, std::size_t count, std::size_t offset) {
+  auto* next = reinterpret_cast<char*>(values);
+  for (std::size_t left = count * sizeof(Value); left > 0;) {
+    const ssize_t bytes = pread(descriptor, next, left, static_cast<off_t>(offset));
+    if (bytes <= 0) {
+      return false;
+    }
+    next += bytes;
+    offset += bytes;
+    left -= bytes;
+  }
+  return true;
+}
+
+std::optional<OwnRecord> read_place(int descriptor, std::size_t index) {
+  Place place{};
+  if (!read_at(descriptor, &place, 1, index * sizeof(Place)) || place.version == 0 ||
+      place.version % 2 != 0) {
+    return std::nullopt;
+  }
+  std::string bytes(place.bytes, '\0');
+  Place after{};
+  if (!read_at(descriptor, bytes.data(), bytes.size(), place.offset) ||
+      !read_at(descriptor, &after, 1, index * sizeof(Place)) ||
+      std::memcmp(&after, &place, sizeof(place)) != 0) {
+    return std::nullopt;
+  }
+  OwnRecord record{place.point, place.step_count, index == kVotePlace};
+  for (std::size_t part = 0, at = place.parts * sizeof(std::uint64_t); part < place.parts; ++part) {
+    std::uint64_t length = 0;
+    std::memcpy(&length, bytes.data() + part * sizeof(length), sizeof(length));
+    record.parts.push_back(bytes.substr(std::exchange(at, at + length), length));
+  }
+  return record;
+}
+
+std::optional<std::size_t> record_for(const std::vector<OwnRecord>& records, Point point,
+                                      std::uint64_t step_count) {
+  auto found = std::ranges::find_if(records, [&](const OwnRecord& record) {
+    return !record.at_vote && record.point == point && record.step_count == step_count;
+  });
+  if (found == records.end()) {
+    found = std::ranges::find_if(records, [&](const OwnRecord& record) {
+      return record.at_vote && record.point + 1 == point && record.step_count + 1 == step_count;
+    });
+  }
+  return found == records.end() ? std::nullopt : std::optional<std::size_t>(found - records.begin());
+}
+
+}  // namespace
+
+Shelf::Shelf() : memory_(os::checked(memfd_create("instep-shelf", MFD_CLOEXEC), "make shared memory")) {
+  grow(kPage);
+}
+
+Shelf::~Shelf() { munmap(data_, size_); }
+
+void Shelf::grow(std::size_t bytes) {
+  os::checked(ftruncate(memory_.get(), static_cast<off_t>(size_ + bytes)), "grow shared memory");
+  void* data = data_ == nullptr ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory_.get(), 0)
+                                : mremap(data_, size_, size_ + bytes, MREMAP_MAYMOVE);
+  os::checked(data == MAP_FAILED ? -1 : 0, "map shared memory");
+  data_ = static_cast<char*>(data);
+  size_ += bytes;
+}
+
+void Shelf::put(Point point, std::uint64_t step_count, bool at_vote,
+                std::span<const std::string_view> parts) {
+  const std::size_t index = at_vote ? kVotePlace : point % 2;
+  std::size_t bytes = parts.size() * sizeof(std::uint64_t);
+  for (const std::string_view part : parts) {
+    bytes += part.size();
+  }
+  Place place = (*reinterpret_cast<Places*>(data_))[index];
+  if (bytes > place.room) {
+    place.offset = size_;
+    place.room = (bytes + bytes / 2) / kPage * kPage + kPage;
+    grow(place.room);
+  }
+  Place& shown = (*reinterpret_cast<Places*>(data_))[index];
+  const std::atomic_ref version(shown.version);
+  // Both exchanges keep the record's bytes between them, for a reader and for a kill.
+  version.fetch_add(1, std::memory_order_seq_cst);
+  char* next = data_ + place.offset + parts.size() * sizeof(std::uint64_t);
+  for (std::size_t part = 0; part < parts.size(); ++part) {
+    const std::uint64_t length = parts[part].size();
+    std::memcpy(data_ + place.offset + part * sizeof(length), &length, sizeof(length));
+    next = std::ranges::copy(parts[part], next).out;
+  }
+  shown = {place.version + 1, point, step_count, parts.size(), place.offset, bytes, place.room};
+  version.fetch_add(1, std::memory_order_seq_cst);
+}
+
+std::vector<OwnRecord> Shelf::read(int descriptor) {
+  std::vector<OwnRecord> records;
+  for (std::size_t index = 0; index < Places().size(); ++index) {
+    if (auto record = read_place(descriptor, index)) {
+      records.push_back(std::move(*record));
+    }
+  }
+  return records;
+}
+
+std::optional<Recovery> plan_recovery(std::span<const std::vector<OwnRecord>> ranks,
+                                      std::uint64_t step_count) {
+  std::optional<Recovery> best;
+  for (const std::vector<OwnRecord>& reached : ranks) {
+    for (const OwnRecord& candidate : reached) {
+      if (candidate.at_vote || candidate.step_count != step_count ||
+          (best && candidate.point <= best->point)) {
+        continue;
+      }
+      Recovery recovery{candidate.point};
+      for (const std::vector<OwnRecord>& records : ranks) {
+        if (const auto index = record_for(records, candidate.point, step_count)) {
+          recovery.records.push_back(*index);
+        }
+      }
+      if (recovery.records.size() == ranks.size()) {
+        best = std::move(recovery);
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace instep::step

@@ -1,0 +1,47 @@
+#include "instep/supervisor/vault.hpp"
+
+#include <algorithm>
+
+namespace instep::supervisor {
+
+int Vault::failures_without_progress() const {
+  const bool progress = std::ranges::any_of(
+      courses_, [](const auto& course) { return course.second.reached > course.second.reached_ever; });
+  return progress ? 0 : earlier_failures_ + 1;
+}
+
+void Vault::next_attempt() {
+  earlier_failures_ = failures_without_progress();
+  ++attempt_;
+  for (auto& [circle, course] : courses_) {
+    course.reached_ever = std::max(course.reached_ever, course.reached);
+    course.reached_last = course.reached != 0 ? course.reached : course.reached_last;
+    course.reached = 0;
+  }
+}
+
+void Vault::deposit(Circle circle, const std::string& name, std::string path, os::Descriptor memory) {
+  const std::lock_guard lock(copies_mutex_);
+  if (memory) {
+    copies_[{circle, name}] = {std::move(memory), std::move(path), attempt_};
+  } else {
+    copies_.erase({circle, name});
+  }
+}
+
+const Vault::Copy* Vault::find(Circle circle, const std::string& name) const {
+  const auto found = copies_.find({circle, name});
+  return found == copies_.end() || found->second.attempt == attempt_ ? nullptr : &found->second;
+}
+
+std::vector<Vault::Copy> Vault::take_copies() {
+  const std::lock_guard lock(copies_mutex_);
+  std::vector<Copy> all;
+  all.reserve(copies_.size());
+  for (auto& [key, copy] : copies_) {
+    all.push_back({std::move(copy.memory), copy.path});
+  }
+  return all;
+}
+
+}  // namespace instep::supervisor
