@@ -29,6 +29,8 @@ LAYERS: dict[str, Callable[[int], list[nn.Module]]] = {
 WARM_UP = 5  # the first steps check every parameter
 # Other work on the machine only adds time, so the fastest of many short rounds counts.
 ROUNDS, STEPS_IN_A_ROUND = 200, 10
+# A Job starts the warm parent, whose imports take a core from the ranks for a few seconds.
+SECONDS_TO_SETTLE = 7
 
 
 class NoUpdate(torch.optim.Optimizer):
@@ -81,7 +83,7 @@ def added_to_a_step(name: str, seconds: float) -> dict[str, float]:
             work()
         if job.step_count % STEPS_IN_A_ROUND == WARM_UP:
             marks.append(time.perf_counter())
-            if len(marks) > ROUNDS and marks[-1] - marks[0] > seconds:
+            if len(marks) > ROUNDS and marks[-1] - marks[0] > seconds + SECONDS_TO_SETTLE:
                 job.stop()
     in_job, copied = min(numpy.diff(marks)) / STEPS_IN_A_ROUND, least(copy) / STEPS_IN_A_ROUND
     return {f"added:{name}": slowest(in_job - plain - copied), f"copy:{name}": copied}
@@ -99,7 +101,7 @@ def lost_step(name: str, seconds: float) -> dict[str, float]:
     for attempt, _ in enumerate(job.batches(range(10**9)), -WARM_UP):
         if attempt >= 0 and attempt % 4 == 0:
             marks.append(time.perf_counter())
-            if len(marks) > 10 and marks[-1] - marks[0] > seconds:
+            if len(marks) > 10 and marks[-1] - marks[0] > seconds + SECONDS_TO_SETTLE:
                 job.stop()
         with job.step():
             optimizer.zero_grad()

@@ -16,6 +16,7 @@ import frozen_source
 import job_cost
 import machine
 import python_contenders
+import recovery
 import starting
 import supervision
 from commands import BenchError
@@ -75,7 +76,7 @@ PYTHON_SECTIONS = {
         kind=CpuShare,
     ),
 }
-SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision", "starting", "source", "job"]
+SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision", "starting", "source", "job", "recovery"]
 
 
 def in_turns(contenders: Iterable[str], launches: int, what: str) -> Iterator[str]:
@@ -152,6 +153,8 @@ def main() -> int:
         tables[frozen_source.TITLE] = frozen_source.measure(arguments.launches)
     if "job" in arguments.sections:
         tables[job_cost.TITLE] = job_cost.measure(*effort)
+    if "recovery" in arguments.sections:
+        tables[recovery.TITLE] = recovery.measure(arguments.launches)
 
     if arguments.json:
         sections = {title: [row.as_json() for row in rows] for title, rows in tables.items()}

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from instep._core import ECHO_PREFIX, JobCall, set_alone
-from instep.job import _failures, _hooks, _parcels, _random, _torch
+from instep.job import _checks, _failures, _hooks, _parcels, _random, _torch
 from instep.job._progress import Progress
 from instep.job._state import State
 
@@ -29,7 +29,7 @@ def run_alone(job: Progress, call: JobCall, function: Callable[..., Any], args: 
     if call == JobCall.ONCE and job.link.rank != 0:
         return _results(job, name, job.link.team.exchange(call, b""), None)
     try:
-        with _put_back(job.state, args), _group_of_one(), _noting_versions(job):
+        with _put_back(job.state, args), _group_of_one(), _noting_weights(job):
             result = function(*args)
         parcel = _pack_result(result, name) if job.link.size > 1 else b"-"
     except (Exception, SystemExit) as error:
@@ -95,13 +95,13 @@ def _put_back(state: State, args: tuple[Any, ...]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _noting_versions(job: Progress) -> Iterator[None]:
+def _noting_weights(job: Progress) -> Iterator[None]:
     """The function may swap other weights in for a while, which a donor must not give."""
-    job.versions_before_once = job.state.versions()
+    job.sample_before_once = _checks.sample_of(job.state) if job.custody else None
     try:
         yield
     finally:
-        job.versions_before_once = None
+        job.sample_before_once = None
 
 
 @contextlib.contextmanager

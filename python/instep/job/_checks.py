@@ -63,6 +63,15 @@ class ParameterWatch:
             )
 
 
+def digest_of(parameters: list[torch.Tensor]) -> int:
+    return hash(tuple(int(_sum_of_bits(it)) for it in parameters if _is_plain(it)))
+
+
+def sample_of(state: State) -> int:
+    """A digest of the first and the last parameter that each optimizer trains."""
+    return digest_of([it for parameters in state.optimized for it in parameters[:1] + parameters[-1:]])
+
+
 def _is_plain(parameter: torch.Tensor) -> bool:
     kind_is_plain = type(parameter) in (torch.nn.Parameter, torch.Tensor) and not parameter.is_quantized
     return (

@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -75,11 +75,18 @@ class Contents:
                     value.extend(saved)
 
 
+def reader_of(slots: list[Slot]) -> Callable[[], list[Any]]:
+    """Gives what the slots hold now, with no loop in Python."""
+    holders, names = [holder for holder, _ in slots], [name for _, name in slots]
+    return lambda: list(map(dict.get, holders, names))
+
+
 class Tensors:
     """Copies the tensors in some slots again and again, into the same memory."""
 
     def __init__(self, slots: list[Slot]) -> None:
         self.slots = slots
+        self._read = reader_of(slots)
         self._found: list[Any] = []
         self._tensors: list[torch.Tensor] = []
         self.copies: list[torch.Tensor] = []
@@ -87,7 +94,7 @@ class Tensors:
     def save(self) -> None:
         if not self.slots:
             return
-        found = [holder.get(name) for holder, name in self.slots]
+        found = self._read()
         if self.copies and all(map(operator.is_, found, self._found)):
             try:
                 with torch.no_grad():

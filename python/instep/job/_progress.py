@@ -25,7 +25,7 @@ class Progress:
     entry_copy: EntryCopy | None = None  # has those, in a step with `undo=True`
     updated: Any = None  # an event on the device, after the last update
     unmended: list[int] | None = None  # the ranks with data, until a step with fillers has mended the buffers
-    versions_before_once: list[int] | None = None
+    sample_before_once: int | None = None
     frozen = False  # the donor has begun, and no update may
 
     def __init__(

@@ -14,12 +14,21 @@ from typing import Any, NamedTuple
 import torch
 
 _PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_PYTHON_ADDRESS = id(_PYTHON) + object.__basicsize__
 _PYTHON_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
-_MERSENNE_BYTES = 625 * 4
+_PYTHON_MEMORY = (ctypes.c_char * _PYTHON_BYTES).from_address(id(_PYTHON) + object.__basicsize__)
+_Mersenne = ctypes.c_char * (625 * 4)
 
-# What each generator's memory was, and its state then.
-_known: dict[str, tuple[object, bytes]] = {"python": (None, b""), "numpy": (None, b"")}
+
+class _Known:
+    """What a generator's memory was, and its state then."""
+
+    generator: Any = None
+    memory: Any = None
+    seen: object = None
+    state = b""
+
+
+_python, _numpy = _Known(), _Known()
 
 
 class RandomState(NamedTuple):
@@ -50,7 +59,7 @@ def restore(state: RandomState, device: torch.device) -> None:
 
 
 def bytes_of(state: torch.Tensor) -> bytes:
-    return ctypes.string_at(state.data_ptr(), state.numel())
+    return (ctypes.c_char * state.numel()).from_address(state.data_ptr()).raw
 
 
 def tensor_of(state: bytes) -> torch.Tensor:
@@ -83,20 +92,22 @@ def _without_arrays(value: Any) -> Any:
 
 
 def _of_python() -> bytes:
-    memory = ctypes.string_at(_PYTHON_ADDRESS, _PYTHON_BYTES), _PYTHON.gauss_next
-    if memory != _known["python"][0]:
-        _known["python"] = memory, pickle.dumps(random.getstate())
-    return _known["python"][1]
+    seen = _PYTHON_MEMORY.raw, _PYTHON.gauss_next
+    if seen != _python.seen:
+        _python.seen, _python.state = seen, pickle.dumps(random.getstate())
+    return _python.state
 
 
 def _of_numpy() -> bytes:
     if (numpy := sys.modules.get("numpy.random")) is None:
         return b""
-    generator = numpy.get_bit_generator()
-    usual = type(generator) is numpy.MT19937
-    memory = ctypes.string_at(generator.ctypes.state_address, _MERSENNE_BYTES) if usual else None
-    if memory is None or memory != _known["numpy"][0]:
+    if (generator := numpy.get_bit_generator()) is not _numpy.generator:
+        usual = type(generator) is numpy.MT19937
+        _numpy.memory = _Mersenne.from_address(generator.ctypes.state_address) if usual else None
+        _numpy.generator = generator
+    seen = None if _numpy.memory is None else _numpy.memory.raw
+    if seen is None or seen != _numpy.seen:
         state = numpy.get_state(legacy=False)
         # A spare normal number can be drawn with no change to that memory.
-        _known["numpy"] = None if state["has_gauss"] else memory, pickle.dumps(state)
-    return _known["numpy"][1]
+        _numpy.seen, _numpy.state = None if state["has_gauss"] else seen, pickle.dumps(state)
+    return _numpy.state

@@ -45,8 +45,9 @@ class State:
         ids = set(map(id, chosen))
         return [(name, entry) for name, entry in self.entries.items() if id(entry) in ids]
 
-    def versions(self) -> list[int]:
-        return [_torch.version_of(parameter) for parameter in self.parameters if not parameter.is_inference()]
+    def trained_outside_ddp(self) -> list[torch.Tensor]:
+        shared = _replicated_parameters(self.ddps)
+        return [it for parameters in self.optimized for it in parameters if id(it) not in shared]
 
     def refresh(self) -> None:
         """Looks at the insides again, which the program may have changed."""
@@ -114,10 +115,16 @@ def _optimizers_in(entry: Any) -> Iterator[Any]:
         yield from (inner for inner in vars(entry).values() if isinstance(inner, torch.optim.Optimizer))
 
 
+def _replicated_parameters(ddps: list[DDP]) -> set[int]:
+    everywhere = [ddp for ddp in ddps if dist.is_initialized() and ddp.process_group is dist.group.WORLD]
+    return {id(it) for ddp in everywhere for it in ddp.parameters()}.difference(
+        *map(_torch.ignored_by, everywhere)
+    )
+
+
 def _replicated_optimizers(optimizers: list[Any], ddps: list[DDP]) -> list[Any]:
     """Those whose parameters every rank holds alike."""
-    everywhere = [ddp for ddp in ddps if dist.is_initialized() and ddp.process_group is dist.group.WORLD]
-    shared = {id(it) for ddp in everywhere for it in ddp.parameters()}
+    shared = _replicated_parameters(ddps)
     return [
         it
         for it in optimizers

@@ -17,7 +17,7 @@ from instep.launch._plan import Plan
 from instep.launch._pruning import prune_old_runs
 from instep.launch._runs import STATE
 from instep.report._disk import Disk, SourceLines, shorten
-from instep.report._state import settle_state
+from instep.report._state import discard_state, save_copies
 from instep.source._reader import source_line
 
 VERDICT_FILE = "verdict.json"
@@ -50,6 +50,7 @@ class Reporter:
         self._disk = Disk(plan.run_dir, self._say)
         self._lines = SourceLines(plan.source)
         self._verdict: Verdict | None = None
+        self._state_folders: set[Path] = set()
         self._alerts_due: list[Program] = []
 
     def follow(self) -> Outcome:
@@ -75,9 +76,12 @@ class Reporter:
         self._supervisor.settle_output()
         if dropped := self._supervisor.dropped_bytes():
             self._log("dropped", output_bytes=dropped)
-        # A verdict has said so already, and stays the last word.
-        saved = (lambda _: None) if verdict else self._tell_saved
-        settle_state(self._supervisor.take_copies(), ended.number != 0, self._plan.run_dir, self._disk, saved)
+        copies = self._supervisor.take_copies()
+        if ended.number == 0:
+            discard_state(copies, self._state_folders, self._plan.run_dir, self._disk)
+        else:
+            # A verdict has said so already, and stays the last word.
+            save_copies(copies, self._disk, (lambda _: None) if verdict else self._tell_saved)
         self._log("ended", status=ended.number)
         self._disk.close()
         self._alert()  # if the disk is stuck, the user needs it all the more
@@ -107,7 +111,10 @@ class Reporter:
             case EventKind.note:
                 if event.text:
                     self._say(event.text)
-                self._log(event.name, text=event.text, **json.loads(event.fields or "{}"))
+                fields = json.loads(event.fields or "{}")
+                if event.name in ("checkpoint", "resumed") and fields["path"]:
+                    self._state_folders.add(Path(fields["path"]).parent)
+                self._log(event.name, text=event.text, **fields)
             case EventKind.rank_ended:
                 self._log("rank_ended", rank=event.number, how=event.text)
             case EventKind.restarting:

@@ -11,31 +11,35 @@ from instep.launch._runs import STATE
 from instep.report._disk import Disk
 
 # Each is a task of its own, so that a slow disk can be told from one that is stuck.
-_CHUNK_BYTES = 128 << 20
+_CHUNK_BYTES = 8 << 20
+_MOST_CHUNKS = 1000
 
 
-def settle_state(
-    copies: list[tuple[int, str]], failed: bool, run_dir: Path, disk: Disk, on_saved: Callable[[str], None]
-) -> None:
-    """Writes the donors' copies of a run that has failed. One that has finished needs no state."""
+def save_copies(copies: list[tuple[int, str]], disk: Disk, on_saved: Callable[[str], None]) -> None:
+    """For a run that has failed."""
     for memory, path in copies:
-        if failed:
-            writer = _Writer(memory, Path(path))
-            for offset in range(0, os.fstat(memory).st_size, _CHUNK_BYTES):
-                disk.submit(functools.partial(writer.copy_chunk, offset))
-            disk.submit(functools.partial(writer.finish, on_saved))
+        writer = _Writer(memory, Path(path))
+        for offset in range(0, os.fstat(memory).st_size, writer.chunk_bytes):
+            disk.submit(functools.partial(writer.copy_chunk, offset))
+        disk.submit(functools.partial(writer.finish, on_saved))
         disk.submit(functools.partial(os.close, memory))
-    if not failed:
-        disk.submit(lambda: _remove_own_folders(run_dir / STATE))
 
 
-def _remove_own_folders(state: Path) -> None:
-    """A run directory that the user chose may hold their files too."""
-    for pattern in ("world-[0-9]*", "rank-[0-9]*"):
-        for folder in state.glob(pattern):
-            shutil.rmtree(folder, ignore_errors=True)
+def discard_state(copies: list[tuple[int, str]], used: set[Path], run_dir: Path, disk: Disk) -> None:
+    """For a run that has finished. Only folders that its Jobs have `used` go, and only in its directory."""
+    for memory, _ in copies:
+        os.close(memory)
+    state = run_dir.absolute() / STATE
+    for folder in used:
+        if folder.parent.parent == state:
+            disk.submit(functools.partial(_remove, folder))
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(OSError):
-        state.rmdir()
+        folder.parent.rmdir()
+        folder.parent.parent.rmdir()
 
 
 class _Writer:
@@ -44,12 +48,13 @@ class _Writer:
         self._path = path
         self._unfinished = path.with_name(f".{path.name}.{os.getpid()}.unfinished")
         self._written = 0
+        self.chunk_bytes = max(_CHUNK_BYTES, os.fstat(memory).st_size // _MOST_CHUNKS)
 
     def copy_chunk(self, offset: int) -> None:
         if offset == self._written:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._unfinished.open("ab" if offset else "wb") as file:
-                length = file.write(os.pread(self._memory, _CHUNK_BYTES, offset))
+                length = file.write(os.pread(self._memory, self.chunk_bytes, offset))
                 file.flush()
                 os.fsync(file.fileno())
             self._written += length

@@ -91,8 +91,7 @@ class Bookmark:
     ) -> tuple[Iterator[Any], list[Any]]:
         """The rest of the loop's batches, and the last good ones before them if they may be needed."""
         state = self._job.state
-        parts = [*_place.parts_of(iterable), getattr(iterable, "dataset", None)]
-        knows_its_place = any(part is loader for part in parts for loader in state.loaders)
+        knows_its_place = _place.keeps_own_place(iterable, state.loaders)
         if not place.taken or knows_its_place or self._start is None:
             return _place.open_at(iterable, 0, range(0))
         if not _place.is_indexed(iterable) and self._job.link.rank == 0:

@@ -8,7 +8,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from instep.job import _fillers, _torch
-from instep.job._copies import put_back
+from instep.job._copies import put_back, reader_of
 from instep.job._state import SMALL_BYTES, State
 from instep.resuming._entries import plain_key
 
@@ -32,13 +32,18 @@ class Buffers:
                         self._slots[key] = holder, name
                         if id(holder) not in trained:
                             self._untrained.add(key)
-        self._describe([holder.get(name) for holder, name in self._slots.values()])
+        self._read = reader_of(list(self._slots.values()))
+        self._describe(self._read())
+
+    @property
+    def size(self) -> int:
+        return sum(self._known_places[1])
 
     def gather(self) -> tuple[list[int], list[int]]:
         """The addresses and sizes of the bytes that `layout` describes. They hold until the next call."""
         if not self._slots:
             return [], []
-        found = [holder.get(name) for holder, name in self._slots.values()]
+        found = self._read()
         if not all(map(operator.is_, found, self._found)) or self._places() != self._known_places:
             self._describe(found)
         if self._on_cpu:

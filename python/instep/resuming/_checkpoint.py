@@ -77,13 +77,13 @@ def make_loadable(state: State, checkpoint: Checkpoint, *, or_refuse: bool) -> C
     return {key: _plain.made_plain(value, key) for key, value in checkpoint.items()}
 
 
-def misfits(job: "Progress", identity: Identity, checkpoint: Checkpoint) -> Iterator[str]:
+def misfits(job: "Progress", config: dict[Any, Any] | None, checkpoint: Checkpoint) -> Iterator[str]:
     if len(checkpoint["ranks"]) != job.link.size:
         yield f"it is of {len(checkpoint['ranks'])} ranks, and this job has {job.link.size}"
-    own, theirs = identity.config or {}, checkpoint["job"]["config"] or {}
+    own, theirs = config or {}, checkpoint["job"]["config"] or {}
     for key in dict.fromkeys([*own, *theirs]):
         if key not in own or key not in theirs or not _equal(own[key], theirs[key]):
-            shown = [repr(config[key]) if key in config else "not set" for config in (own, theirs)]
+            shown = [repr(it[key]) if key in it else "not set" for it in (own, theirs)]
             yield f"config[{key!r}] is {shown[0]}, but {shown[1]} there"
     yield from _entries.misfits(job.state, checkpoint["state"])
 

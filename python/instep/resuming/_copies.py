@@ -17,15 +17,18 @@ if TYPE_CHECKING:
 # A copy up to this size stays after it has been restored, for when no rank is left to give a newer one.
 KEPT_BYTES = 256 << 20
 _SPARE_BYTES = 256 << 20
+# A sweep in one script would otherwise fill the memory with its finished Jobs.
+_MOST_FOR_EARLIER_JOBS = 1 << 30
+
+_given: dict[bytes, int] = {}
 
 
 def give(custody: "Custody", checkpoint: Checkpoint, reach: int) -> bool:
-    member = custody.member
-    if (
-        member
-        and os.environ.get(_boot.COPIES_VARIABLE)
-        and size_of(checkpoint) + _SPARE_BYTES < _free_bytes()
-    ):
+    member, size = custody.member, size_of(checkpoint)
+    others = sum(other for key, other in _given.items() if key != custody.key)
+    has_room = others < _MOST_FOR_EARLIER_JOBS and size + _SPARE_BYTES < _free_bytes()
+    if member and os.environ.get(_boot.COPIES_VARIABLE) and has_room:
+        _given[custody.key] = size
         path = custody.saver.folder.path / _folder.file_for(checkpoint["job"]["step"])
         with contextlib.suppress(OSError), os.fdopen(os.memfd_create("instep-copy"), "w+b") as memory:
             _folder.dump(checkpoint, memory)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch
+
 from instep import _core
-from instep._core import JobCall
-from instep.job import _random
+from instep._core import JobCall, Refused
+from instep.job import _checks, _parcels, _random
 from instep.job._team import tell
 from instep.rank import _boot
 from instep.resuming import _checkpoint, _copies, _donor, _entries, _folder, _restoring, _signals
@@ -22,6 +24,8 @@ from instep.resuming._saver import Saver
 
 if TYPE_CHECKING:
     from instep.job._progress import Progress
+
+_MANY_BUFFER_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Custody:
     resumed = False
     at_rest = False  # no loop is under way
     _drops_copy = False
+    _replicas_compared = False
 
     def __init__(self, job: "Progress", settings: Settings, in_group: bool) -> None:
         self.job = job
@@ -52,23 +57,38 @@ class Custody:
             _checkpoint.require_plain_entry(job.state, name, _entries.saved_form(job.state, entry))
         self.member = member = _donor.supervisor()
         circle = _donor.enrol(member, in_group)
+        self._number = _donor.job_count()  # a script may give several Jobs one name
         self.has_checkpoint_dir = settings.checkpoint_dir is not None
         in_run = Path(
             os.environ.get(_boot.STATE_VARIABLE, ""), f"world-{circle}" if circle > 0 else f"rank-{~circle}"
         )
-        folder = _folder.Folder((settings.checkpoint_dir or in_run) / settings.name, settings.keep)
+        folder = _folder.Folder(
+            settings.checkpoint_dir / settings.name
+            if settings.checkpoint_dir
+            else in_run / str(self._number),
+            settings.keep,
+        )
         self.saver = Saver(folder, settings.checkpoint_every)
         self._writes = self.has_checkpoint_dir and job.link.rank == 0
         self.recorder = Recorder(job)
+        if self.recorder.buffers.size > _MANY_BUFFER_BYTES:
+            job.warn_once(
+                f"the model's {self.recorder.buffers.size >> 20} MiB of buffers are copied in every step. "
+                "Register constant ones, such as masks, with persistent=False"
+            )
         self.bookmark = Bookmark(job, self.recorder)
         # Restarts get the same id, even with no state to take it from.
         origin = (
-            f"{os.environ.get(_boot.RUN_VARIABLE)} {circle} {settings.name}" if member else uuid.uuid4().hex
+            f"{os.environ.get(_boot.RUN_VARIABLE)} {circle} {self._number}" if member else uuid.uuid4().hex
         )
         generators = job.link.team.exchange(JobCall.START, _random.capture(job.state.device).cpu)
         first_random = hashlib.sha256(b"".join(generators)).hexdigest()[:16]
         job_id = hashlib.sha256(os.fsencode(origin)).hexdigest()[:16]
-        self.identity = Identity(job_id, settings.name, settings.config, first_random)
+        # A config such as `vars(arguments)` may hold the rank.
+        config = _parcels.unpack(
+            job.link.team.exchange(JobCall.START, _parcels.pack(settings.config))[0], torch.device("cpu")
+        )
+        self.identity = Identity(job_id, settings.name, config, first_random)
         self.sealed_step = 0  # a copy or a checkpoint has all up to here
         self._final: tuple[int, bool] | None = None  # what was last sealed, or read from a checkpoint
         self._restore(*(_core.open_job(member, self.key, os.fsencode(self.advice)) if member else (0, -1)))
@@ -76,7 +96,7 @@ class Custody:
 
     @property
     def key(self) -> bytes:
-        return os.fsencode(self.identity.name)
+        return b"%d" % self._number
 
     @property
     def advice(self) -> str:
@@ -103,8 +123,23 @@ class Custody:
 
     def after_point(self) -> None:
         """All ranks have reached it, and go on."""
+        if not self._replicas_compared and self.job.step_count != self.sealed_step:
+            self._compare_replicas()
         if self._writes and self.saver.is_due() and self.job.step_count != self.saver.saved[0]:
             self._start_saving(self.assemble(or_refuse=True))
+
+    def _compare_replicas(self) -> None:
+        """A donor's parameters can stand for all ranks' only if they are the same, as under DDP."""
+        self._replicas_compared = True
+        job = self.job
+        own = b"%d" % _checks.digest_of(job.state.trained_outside_ddp())
+        if len(set(job.link.team.exchange(JobCall.SAVE, own))) > 1:
+            text = "the ranks train different parameters, so no rank holds the whole state"
+            job.custody = None
+            _donor.note_sealed(self)
+            if self.has_checkpoint_dir:
+                raise Refused(f"this Job cannot have a checkpoint_dir: {text}")
+            job.warn_once(f"{text}, and a failure will lose all steps")
 
     def count_step(self) -> None:
         _donor.count_steps(self, 1)
@@ -153,6 +188,8 @@ class Custody:
         job.link.team.exchange(JobCall.SAVE, b"")
         if job.link.rank == 0:
             self._start_saving(self.assemble(finished=self.at_rest, asked_for=True, or_refuse=True), file)
+            if file:
+                self.saver.wait()  # a restart would not come this way again
         # Nobody writes to a shelf while it is read.
         job.link.team.exchange(JobCall.SAVE, b"")
         return self.saver.folder.path / (file or _folder.file_for(job.step_count))
@@ -208,8 +245,12 @@ class Custody:
             self.resumed, self.sealed_step = True, job.step_count
             self.saver.saved = (job.step_count, facts["finished"]) if path else (0, False)
             self._final = self.saver.saved
+            if path is None:
+                self.saver.count_from_newest()
             self._drops_copy = large and job.link.rank == 0 and job.link.size > 1
         lost = _donor.count_steps(self, job.step_count, reached_last)
+        if found and found[1] and self.member and job.link.rank == 0:
+            _core.deposit(self.member, self.key, b"", _donor.reach(), -1)
         if lost and job.link.rank == 0:
             tell(
                 "steps_lost",
@@ -224,7 +265,15 @@ def _announce(facts: dict[str, Any], path: Path | None, *, differs: bool) -> Non
     text = f"Job {name} {what} at step {step}" + (f", from {path}" if path else "")
     if facts["cut_short"]:
         text += "; the code after that step's block had not finished, and does not run again"
-    tell("resumed", text, job=name, step=step, finished=facts["finished"], cut_short=facts["cut_short"])
+    tell(
+        "resumed",
+        text,
+        job=name,
+        step=step,
+        finished=facts["finished"],
+        cut_short=facts["cut_short"],
+        path=path and str(path),
+    )
     if differs:
         tell(
             "warning",

@@ -13,7 +13,7 @@ import torch
 
 from instep import _core
 from instep._core import FIRST_REACH, Member, OfferAnswer, OfferStage
-from instep.job import _failures
+from instep.job import _checks, _failures
 from instep.job._team import tell
 from instep.rank import _boot, _link
 from instep.resuming import _copies
@@ -23,8 +23,10 @@ if TYPE_CHECKING:
     from instep.resuming._custody import Custody
     from instep.resuming._saver import Saver
 
-# How long the main thread may take to finish an update, and then to reach the next resume point.
-_SECONDS_TO_UPDATE = 3
+# How long the main thread may take: to learn of a step's decision, to put its parameters in order, and then
+# to reach the next resume point. The supervisor waits a minute for the last possible donor.
+_SECONDS_TO_DECIDE = 3
+_SECONDS_TO_UPDATE = 45
 _SECONDS_TO_RUN_ON = 2
 
 
@@ -56,6 +58,14 @@ def supervisor() -> Member | None:
 
 def keeps_copies(member: Member | None) -> bool:
     return member is not None and bool(os.environ.get(_boot.COPIES_VARIABLE))
+
+
+def job_count() -> int:
+    return _own.jobs
+
+
+def reach() -> int:
+    return _own.reach
 
 
 def unsealed() -> list["Custody"]:
@@ -143,12 +153,13 @@ def _hand_over(stage: OfferStage) -> None:
 def _hold_still(custody: "Custody") -> bool:
     """Returns whether this rank's parameters are those of its last committed step, and will stay so."""
     job = custody.job
-    _wait_while(lambda: job.deciding or job.updating, _SECONDS_TO_UPDATE)
+    _wait_while(lambda: job.deciding or job.updating, _SECONDS_TO_DECIDE)
+    _wait_while(lambda: job.updating and job.entry_copy is None, _SECONDS_TO_UPDATE)
     job.frozen = True
     if job.updating and job.entry_copy is None:
         return False
     _wait_while(
-        lambda: custody.recorder.step_count != job.step_count or bool(job.versions_before_once),
+        lambda: custody.recorder.step_count != job.step_count or job.sample_before_once is not None,
         _SECONDS_TO_RUN_ON,
     )
     try:
@@ -157,13 +168,19 @@ def _hold_still(custody: "Custody") -> bool:
         with _side_stream(job.state.device):
             if job.updating and job.entry_copy:
                 job.entry_copy.restore()
-            # A function in job.once may have swapped other weights in.
-            if (before := job.versions_before_once) and before != job.state.versions():
+            _wait_while(lambda: _has_other_weights(job), _SECONDS_TO_UPDATE)
+            if _has_other_weights(job):
                 return False
             custody.recorder.as_it_stands()
     except Exception as error:
         return _failed_to_give(job, error)
     return True
+
+
+def _has_other_weights(job: "Progress") -> bool:
+    """A function in job.once or job.evaluate may have swapped an average in."""
+    before = job.sample_before_once
+    return before is not None and before != _checks.sample_of(job.state)
 
 
 def _give(custodies: list["Custody"]) -> bool:
@@ -192,7 +209,7 @@ def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
 
 def _device_has_updated(job: "Progress") -> bool:
     """The last update may still be queued, or stuck behind a collective."""
-    deadline = time.monotonic() + _SECONDS_TO_UPDATE
+    deadline = time.monotonic() + _SECONDS_TO_DECIDE
     while job.updated is not None and not job.updated.query():
         if time.monotonic() > deadline:
             return False

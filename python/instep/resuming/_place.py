@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from instep._core import Refused
 from instep.job import _random, _torch
 from instep.job._random import RandomState
 
@@ -83,6 +84,20 @@ class Generators:
     def states(self) -> dict[str, bytes]:
         met = {key: _random.bytes_of(it.get_state()) for key, it in self._met.items() if it is not None}
         return dict(list((self.saved | met).items())[-_MOST_GENERATORS:])
+
+
+def keeps_own_place(iterable: object, in_state: list[Any]) -> bool:
+    parts = list(parts_of(iterable))
+    loader = next((part for part in parts if isinstance(part, DataLoader)), None)
+    if loader is not None and isinstance(loader.dataset, IterableDataset):
+        parts.append(loader.dataset)
+    keeper = next((part for part in parts if any(part is entry for entry in in_state)), None)
+    if loader is not None and loader.num_workers and keeper is not None and keeper not in (iterable, loader):
+        raise Refused(
+            f"the {type(keeper).__name__} in the Job's state cannot know its place, since the loader's "
+            "workers run ahead of training. Take it out of the state, or put a loader with state_dict there"
+        )
+    return keeper is not None
 
 
 def is_indexed(iterable: object) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copyreg
+import ctypes
 import io
 import os
 import pickle
@@ -115,6 +116,7 @@ class Recorder:
         shared, witness = min(reached, key=lambda pair: pair[0][0][-1])  # a real point before a stand-in
         own = [_own_of(rank, ranks, witness) for rank in range(len(ranks))]
         position, small, settings, forward_sync = shared
+        position = (*position[:-1], any(its[0][-1] for its, _ in reached))
         return Reading(point, position, small, settings, forward_sync, own)
 
 
@@ -143,7 +145,8 @@ def _own_of(rank: int, ranks: list[_RankRecords], witness: _RankRecords) -> dict
     records = ranks[rank]
     parts = list(records.latest)
     dicts = _dicts_in(parts)
-    if records.now is None and witness.vote and witness.now:
+    cut_short = records.now is None or pickle.loads(records.now[_SHARED])[0][-1]
+    if cut_short and records is not witness and witness.vote and witness.now:
         # What two ranks had alike at the vote, the rest of the iteration would have kept alike.
         for part in range(_RANDOM, _BUFFERS):
             if parts[part] == witness.vote[part]:
@@ -203,7 +206,11 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if tensor.layout != torch.strided or tensor.is_quantized:
         return tensor.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     flat = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-    return _rebuild_tensor, (_random.bytes_of(flat), tensor.dtype, tuple(tensor.shape))
+    return _rebuild_tensor, (
+        ctypes.string_at(flat.data_ptr(), flat.numel()),
+        tensor.dtype,
+        tuple(tensor.shape),
+    )
 
 
 def _rebuild_tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

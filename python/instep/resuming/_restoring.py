@@ -60,7 +60,9 @@ def _choose(
         raise Refused(f"cannot keep checkpoints in {folder.path}: {error.strerror}") from None
     if path is None or checkpoint is None:
         return None, {}
-    if misfits := list(_checkpoint.misfits(job, identity, checkpoint)):
+    # A restart has the same script, so what differs in its config, such as a time, does not matter.
+    config = checkpoint["job"]["config"] if path is copy else identity.config
+    if misfits := list(_checkpoint.misfits(job, config, checkpoint)):
         source = "the state of the last attempt" if path is copy else f"checkpoint {path}"
         raise Refused(
             f"{source} does not fit this Job: {'; '.join(misfits[:_MOST_MISFITS])}. "

@@ -18,6 +18,11 @@ class Saver:
         # The step of the newest checkpoint that is safe, and whether that says the Job has finished.
         self.saved: tuple[int, bool] = (0, False)
 
+    def count_from_newest(self) -> None:
+        """For a restart, or else a job that fails often would never save."""
+        times = [path.stat().st_mtime for path in self.folder.path.glob("step-*.pt")]
+        self._due_at -= time.time() - max(times, default=0)
+
     def is_due(self) -> bool:
         return time.monotonic() >= self._due_at and not (self._thread and self._thread.is_alive())
 

@@ -88,7 +88,8 @@ struct OpenJob {
   auto fields() { return std::tie(name, advice); }
 };
 
-// Carries a sealed copy of a Job's state. With none, the last one is dropped.
+// Carries a sealed copy of a Job's state. With none, the last one is dropped: for a checkpoint that
+// has come as far as `reach`, or for nothing if that is 0.
 struct Deposit {
   std::string name;
   std::string path;  // where it goes if the run ends in failure

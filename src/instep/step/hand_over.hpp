@@ -26,6 +26,7 @@ class HandOver {
   // It has died, or has nothing to give.
   void remove(Holder holder) { holders_.erase(holder); }
   void seal(journal::Reach reach) { sealed_ = std::max(sealed_, reach); }
+  void unseal() { sealed_ = journal::kFirstReach; }
   // The world has failed, and every holder is told so.
   void begin(os::Time now) { began_ = began_.value_or(now); }
 

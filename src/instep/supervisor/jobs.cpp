@@ -45,6 +45,9 @@ std::pair<journal::Reach, int> Jobs::open(const Process& process, const journal:
 
 void Jobs::deposit(const Process& process, journal::Deposit& request, os::Descriptor memory) {
   step::HandOver& hand_over = circles_.at(process.circle).hand_over;
+  if (!memory && request.reach == 0) {
+    hand_over.unseal();
+  }
   vault_.deposit(process.circle, request.name, std::move(request.path), std::move(memory));
   hand_over.seal(request.reach);
   vault_.course_of(process.circle).sealed = hand_over.sealed();
@@ -119,7 +122,8 @@ std::string Jobs::advice(Processes processes) const {
   const Holders& holders = circles_.at(*circle);
   const Vault::Course& course = vault_.course_of(*circle);
   const bool has_donor = !holders.hand_over.empty() || holders.hand_over.sealed() >= course.reached;
-  return (course.reached > journal::kFirstReach && has_donor) || vault_.has_copy() ? holders.advice : "";
+  vault_.advised = (course.reached > journal::kFirstReach && has_donor) || vault_.has_copy();
+  return vault_.advised ? holders.advice : "";
 }
 
 }  // namespace instep::supervisor

@@ -211,6 +211,9 @@ void Supervisor::conclude_attempt() {
   if (!verdict && !next.reason.empty()) {
     events_.push({.text = next.reason});
   }
+  if (verdict && !settings_.watch && vault_.advised && vault_.lacks_steps()) {
+    events_.push({.text = "no rank could give its state after all, so the last steps are not saved"});
+  }
   end(status, verdict.has_value());
 }
 

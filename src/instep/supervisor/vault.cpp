@@ -10,6 +10,12 @@ int Vault::failures_without_progress() const {
   return progress ? 0 : earlier_failures_ + 1;
 }
 
+bool Vault::lacks_steps() const {
+  return std::ranges::any_of(courses_, [](const auto& course) {
+    return course.second.reached % journal::kFirstReach > course.second.sealed % journal::kFirstReach;
+  });
+}
+
 void Vault::next_attempt() {
   earlier_failures_ = failures_without_progress();
   ++attempt_;

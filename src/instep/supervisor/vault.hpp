@@ -34,6 +34,8 @@ class Vault {
   [[nodiscard]] bool has_job() const { return !courses_.empty(); }
   // Counts this attempt as a failure.
   [[nodiscard]] int failures_without_progress() const;
+  // Whether this attempt has committed steps that no copy has.
+  [[nodiscard]] bool lacks_steps() const;
   void next_attempt();
 
   // With no memory, it drops the copy.
@@ -44,7 +46,8 @@ class Vault {
   // For another thread, once the run has ended.
   std::vector<Copy> take_copies();
 
-  std::string advice;  // the latest Job's, on where its state is saved and how to resume
+  std::string advice;    // the latest Job's, on where its state is saved and how to resume
+  bool advised = false;  // a verdict has given it
 
  private:
   std::map<Circle, Course> courses_;

@@ -163,6 +163,7 @@ def test_job_gives_up_after_three_failures_with_no_progress_and_a_relaunch_goes_
     failed = launch(Trainee([(1, "forward", 5, "raise")] * 9), run_dir=run_dir)
     assert len(failed.events("restarting")) == 3
     assert f"--run-dir '{run_dir}'" in failed.verdict["hint"]
+    assert launch(lambda rank: rank, run_dir=run_dir).results == [0, 1]
     mended = launch(Trainee(), run_dir=run_dir)
     assert [event["step"] for event in mended.events("resumed")] == [5]
     assert differences(mended.results[0][0], launch(Trainee()).results[0][0]) == []
@@ -204,3 +205,76 @@ def test_stopped_rank_is_woken_if_it_is_the_only_donor(launch):
 @pytest.mark.timeout(300)
 def test_signals_at_random_moments_lose_nothing(environment, tmp_path):
     assert soak.run_job(1, tmp_path) > 0
+
+
+def test_donor_waits_until_an_evaluation_has_put_the_training_weights_back(launch):
+    def body(rank):
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        job = instep.Job(
+            {"model": model, "optimizer": torch.optim.SGD(model.parameters())}, config={"rank": rank}
+        )
+
+        def with_other_weights():
+            model.module.weight.data += 100
+            if not job.resumed:
+                os.kill(os.getpid(), signal.SIGKILL) if rank == 0 else time.sleep(3)
+            model.module.weight.data -= 100
+
+        for _ in job.epochs(1):
+            for _ in job.batches(range(1)):
+                with job.step():
+                    pass
+            job.evaluate(with_other_weights)
+        return job.resumed, model.module.weight.item() < 50
+
+    assert launch(body).results == [(True, True)] * 2
+
+
+def test_ranks_that_train_different_parameters_are_not_given_a_donors(launch):
+    def body(rank):
+        dist.init_process_group("gloo")
+        head = torch.nn.Embedding.from_pretrained(torch.full((1, 1), float(rank)), freeze=False)
+        job = instep.Job({"head": head, "optimizer": torch.optim.SGD(head.parameters())})
+        for index in job.batches(range(3)):
+            with job.step():
+                if (rank, index, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 2, "0"):
+                    os.kill(os.getpid(), signal.SIGKILL)
+        return job.resumed, head.weight.item()
+
+    run = launch(body)
+    assert run.results == [(False, 0), (False, 1)]
+    assert "different parameters" in run.events("warning")[0]["text"]
+
+
+def test_jobs_of_one_name_keep_their_own_state(launch):
+    def body(rank):
+        dist.init_process_group("gloo")
+        totals = []
+        for trial in (1, 10):
+            counts = {"total": 0}
+            job = instep.Job({"counts": counts}, name="trial")
+            for index in job.batches(range(2 + trial // 5)):
+                with job.step():
+                    counts["total"] += trial
+                    if (rank, index, job.resumed) == (1, 3, False):
+                        os.kill(os.getpid(), signal.SIGKILL)
+            totals.append(counts["total"])
+        return totals
+
+    assert launch(body).results == [[2, 40]] * 2
+
+
+def test_verdicts_promise_to_save_is_taken_back_if_no_rank_can_give(launch):
+    def body(rank):
+        dist.init_process_group("gloo")
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        job = instep.Job({"optimizer": optimizer})
+        for _ in job.batches(range(3)):
+            with job.step():
+                optimizer.step()
+                raise ValueError("after the update")
+
+    run = launch(body, max_restarts=0)
+    assert "is saved in" not in run.verdict["hint"] or "not saved" in run.events("message")[-1]["text"]
+    assert not (run.directory / "state").exists()
