@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -63,13 +63,10 @@ class Job:
         self._agree_on(
             {"state": list(state), "name": settings.name, "checkpoint_dir": folder, "max_skips": skipping[1]}
         )
-        if folder and (alone or job.state.sharded_by):
-            what = (
-                "inside job.once or job.evaluate" if alone else f"with sharded state ({job.state.sharded_by})"
-            )
-            raise Refused(f"a Job {what} cannot have a checkpoint_dir")
-        if _custody.is_needed(settings) and not (alone or job.state.sharded_by):
-            job.custody = _custody.Custody(job, settings, self._has_group)
+        if folder and alone:
+            raise Refused("a Job inside job.once or job.evaluate cannot have a checkpoint_dir")
+        if _custody.is_needed(settings) and not alone:
+            job.custody = _custody_for(job.state)(job, settings, self._has_group)
         self._id = job.custody.identity.id if job.custody else self._agreed_id()
 
     @property
@@ -167,11 +164,25 @@ class Job:
 
     def _epochs(self, count: int) -> Iterator[int]:
         job = self._progress
+        custody = job.custody
+        if custody:
+            custody.in_epochs = True
+        try:
+            ended_here = yield from self._each_epoch(count)
+        finally:
+            if custody:
+                custody.in_epochs = False
+        if ended_here and job.custody:
+            job.custody.come_to_rest(finished=True)
+
+    def _each_epoch(self, count: int) -> Generator[int, None, bool]:
+        """Returns False if they had ended before the resume point."""
+        job = self._progress
         job.make_ready("job.epochs")
         while not job.stopped:
             if job.custody and job.custody.bookmark.passes_over_epoch_point(count):
                 if job.epoch >= count:
-                    return
+                    return False
             elif not self._meet_for_epoch(count):
                 break
             job.in_epoch, job.inner_loops = True, 0
@@ -181,8 +192,7 @@ class Job:
                 job.in_epoch = False
             job.epoch += 1
             job.make_ready("job.epochs")
-        if job.custody:
-            job.custody.come_to_rest(finished=True)
+        return True
 
     def _meet_for_epoch(self, count: int) -> bool:
         job = self._progress
@@ -192,3 +202,12 @@ class Job:
         if plan is not None and plan.kind == PlanKind.UNEVEN:
             raise Refused(f"every rank needs the same number of epochs, but only ranks {plan.real} go on")
         return plan is None
+
+
+def _custody_for(state: State) -> type[_custody.Custody]:
+    if not state.sharded_by:
+        return _custody.Custody
+    # Importing torch.distributed.checkpoint takes a second.
+    from instep.resuming.sharded._custody import ShardedCustody
+
+    return ShardedCustody

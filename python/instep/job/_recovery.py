@@ -14,9 +14,15 @@ _SHORTFALLS = {
 }
 
 
+class StepFailed(RuntimeError):
+    """Ends the attempt. Unlike a refusal, it lets the job start again."""
+
+
 def require_undoable(state: State, cause: str) -> None:
     if state.sharded_by:
-        raise Refused(f"a step with sharded state ({state.sharded_by}) cannot be skipped. It failed: {cause}")
+        raise StepFailed(
+            f"a step with sharded state ({state.sharded_by}) cannot be skipped. It failed: {cause}"
+        )
     if any(map(_torch.has_stateful_hook, state.ddps)):
         raise Refused(f"a step cannot be skipped if DDP's communication hook has state. It failed: {cause}")
 

@@ -39,7 +39,8 @@ class State:
         # A loader's state is its place in the data, which a lost step must not move.
         self.others = [entry for entry in values if id(entry) not in known and not _gives_data(entry)]
         self.loaders = [entry for entry in values if id(entry) not in known and _gives_data(entry)]
-        self.refresh()
+        self.sharded_by = ""
+        self.refresh(first=True)
 
     def named(self, chosen: list[Any]) -> list[tuple[str, Any]]:
         ids = set(map(id, chosen))
@@ -49,7 +50,7 @@ class State:
         shared = _replicated_parameters(self.ddps)
         return [it for parameters in self.optimized for it in parameters if id(it) not in shared]
 
-    def refresh(self) -> None:
+    def refresh(self, *, first: bool = False) -> None:
         """Looks at the insides again, which the program may have changed."""
         self.submodules = _distinct(inner for module in self.modules for inner in module.modules())
         self.ddps = [module for module in self.submodules if isinstance(module, DDP)]
@@ -80,9 +81,19 @@ class State:
         self.has_lazy_modules = len(self.parameters) < len(everything) or any(
             is_lazy(buffer) for module in self.modules for buffer in module.buffers()
         )
-        self.small = [entry for entry in self.others if size_of(entry.state_dict()) <= SMALL_BYTES]
-        kinds = {type(part): part for part in (*self.submodules, *self.parameters, *self.optimizers)}
-        self.sharded_by = next((kind.__name__ for kind, part in kinds.items() if _torch.is_sharded(part)), "")
+        saved = [entry.state_dict() for entry in self.others]
+        self.small = [
+            entry
+            for entry, its in zip(self.others, saved, strict=True)
+            if size_of(its) <= SMALL_BYTES and not _sharded_kind(_tensors_in(its))
+        ]
+        buffers = (holder[name] for holder, name in self.buffers)
+        kind = _sharded_kind(
+            [*self.submodules, *self.parameters, *self.optimizers, *buffers, *_tensors_in(saved)]
+        )
+        if kind and not (first or self.sharded_by):
+            raise Refused(f"the Job's state was sharded ({kind}) after the Job was made; shard it before")
+        self.sharded_by = self.sharded_by or kind
 
     def shared_rates(self) -> list[float]:
         """The learning rates that must be the same on all ranks, except those that a device holds."""
@@ -98,6 +109,19 @@ class State:
                 if known is parameter:
                     return f"{entry}.{name}"
         return f"of shape {list(parameter.shape)}"
+
+
+def _sharded_kind(parts: Iterable[Any]) -> str:
+    kinds = {type(part): part for part in parts}
+    return next((kind.__name__ for kind, part in kinds.items() if _torch.is_sharded(part)), "")
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
 
 
 def _is_stateful(entry: object) -> bool:

@@ -49,6 +49,10 @@ def is_sharded(entry: object) -> bool:
     return any(kind.__name__ in names for kind in type(entry).__mro__)
 
 
+def overlaps_with_ddp(zero_redundancy_optimizer: Any) -> bool:
+    return bool(zero_redundancy_optimizer._overlap_with_ddp)
+
+
 @contextlib.contextmanager
 def before_accumulation(
     parameter: torch.Tensor, hook: Callable[[Gradients], Gradients | None]

@@ -1,7 +1,7 @@
 """A Job's whole state as one value. A donor's copy and a file on disk both hold this."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from instep.job._progress import Progress
 
 FORMAT = 1
+SHARDED_FORMAT = 2  # the same, with the tensors of sharded entries in a folder beside it
 
 Checkpoint = dict[str, Any]
 
@@ -35,13 +36,18 @@ def assemble(
     *,
     finished: bool = False,
     asked_for: bool = False,
+    given: dict[str, Any] | None = None,
 ) -> Checkpoint | None:
-    """It refers to the program's tensors. One that is `asked_for` shows small state as it is now."""
+    """It refers to the program's tensors. One that is `asked_for` shows small state as it is now.
+
+    What is `given` stands for those entries.
+    """
     reading = recorder.read_all()
     if reading is None:
         return None
     first = reading.ranks[0]
-    at_point = {} if asked_for else reading.small | first["dicts"] | first["loaders"]
+    given = given or {}
+    at_point = given if asked_for else reading.small | first["dicts"] | first["loaders"] | given
     state = {
         name: at_point[name] if name in at_point else _entries.saved_form(job.state, entry)
         for name, entry in job.state.entries.items()
@@ -56,7 +62,11 @@ def assemble(
         "stopped": stopped,
         "cut_short": cut_short,
     }
-    small = {"small": reading.small, "settings": reading.settings, "forward_sync": reading.forward_sync}
+    small = {
+        "small": {name: saved for name, saved in reading.small.items() if name not in given},
+        "settings": reading.settings,
+        "forward_sync": reading.forward_sync,
+    }
     facts = dataclasses.asdict(identity) | {
         "point": reading.point,
         "step": job.step_count,
@@ -80,6 +90,8 @@ def make_loadable(state: State, checkpoint: Checkpoint, *, or_refuse: bool) -> C
 def misfits(job: "Progress", config: dict[Any, Any] | None, checkpoint: Checkpoint) -> Iterator[str]:
     if len(checkpoint["ranks"]) != job.link.size:
         yield f"it is of {len(checkpoint['ranks'])} ranks, and this job has {job.link.size}"
+    if ("shards" in checkpoint) != bool(job.state.sharded_by):
+        yield "its state is " + ("not sharded, and this Job's is" if job.state.sharded_by else "sharded")
     own, theirs = config or {}, checkpoint["job"]["config"] or {}
     for key in dict.fromkeys([*own, *theirs]):
         if key not in own or key not in theirs or not _equal(own[key], theirs[key]):
@@ -97,8 +109,9 @@ def _equal(first: Any, second: Any) -> bool:
         return repr(first) == repr(second)
 
 
-def load_large_state(job: "Progress", checkpoint: Checkpoint) -> None:
+def load_large_state(job: "Progress", checkpoint: Checkpoint, without: Collection[str] = ()) -> None:
     elsewhere = {
+        *without,
         *checkpoint["job"]["small"],
         *checkpoint["ranks"][0]["dicts"],
         *checkpoint["ranks"][0]["loaders"],

@@ -42,7 +42,9 @@ def is_needed(settings: Settings) -> bool:
 
 
 class Custody:
+    has_donors = True
     resumed = False
+    in_epochs = False  # `epochs` is under way, if only between two of them
     at_rest = False  # no loop is under way
     _drops_copy = False
     _replicas_compared = False
@@ -53,8 +55,7 @@ class Custody:
         for earlier in _donor.unsealed():
             if earlier.job.link is job.link and not (earlier.job.in_loop or earlier.job.in_epoch):
                 earlier.seal(finished=earlier.at_rest)
-        for name, entry in job.state.entries.items():
-            _checkpoint.require_plain_entry(job.state, name, _entries.saved_form(job.state, entry))
+        self._require_plain_entries()
         self.member = member = _donor.supervisor()
         circle = _donor.enrol(member, in_group)
         self._number = _donor.job_count()  # a script may give several Jobs one name
@@ -62,13 +63,11 @@ class Custody:
         in_run = Path(
             os.environ.get(_boot.STATE_VARIABLE, ""), f"world-{circle}" if circle > 0 else f"rank-{~circle}"
         )
-        folder = _folder.Folder(
-            settings.checkpoint_dir / settings.name
-            if settings.checkpoint_dir
-            else in_run / str(self._number),
-            settings.keep,
+        folder = settings.checkpoint_dir
+        self.saver = self._make_saver(
+            folder / settings.name if folder else in_run / str(self._number), settings
         )
-        self.saver = Saver(folder, settings.checkpoint_every)
+        _donor.wait_for_saves_to(self.saver.folder.path)  # an earlier Job's of the same name
         self._writes = self.has_checkpoint_dir and job.link.rank == 0
         self.recorder = Recorder(job)
         if self.recorder.buffers.size > _MANY_BUFFER_BYTES:
@@ -100,10 +99,18 @@ class Custody:
 
     @property
     def advice(self) -> str:
+        return f"The last committed step is saved in {self.saver.folder.path}.\n{self._how_to_go_on}"
+
+    @property
+    def _how_to_go_on(self) -> str:
         run_dir = os.path.dirname(os.environ.get(_boot.STATE_VARIABLE, ""))
         flag = "" if self.has_checkpoint_dir else f" with --run-dir {shlex.quote(run_dir)}"
-        folder = self.saver.folder.path
-        return f"The last committed step is saved in {folder}.\nTo go on from it, run again{flag}."
+        return f"To go on from it, run again{flag}."
+
+    @property
+    def awaits_point(self) -> bool:
+        """Whether a signal should wait for the next resume point."""
+        return self.job.in_loop or self.job.in_epoch
 
     def assemble(
         self, *, finished: bool = False, asked_for: bool = False, or_refuse: bool = False
@@ -221,6 +228,17 @@ class Custody:
             _donor.wait_at_exit_for(self.saver)
             self.saver.start(checkpoint, name)
 
+    def _require_plain_entries(self) -> None:
+        state = self.job.state
+        for name, entry in state.entries.items():
+            _checkpoint.require_plain_entry(state, name, _entries.saved_form(state, entry))
+
+    def _make_saver(self, path: Path, settings: Settings) -> Saver:
+        return Saver(_folder.Folder(path, settings.keep), settings.checkpoint_every)
+
+    def _load(self, checkpoint: Checkpoint, path: Path | None) -> None:
+        _checkpoint.load_large_state(self.job, checkpoint)
+
     def _restore(self, reached_last: int, copy: int) -> None:
         job, identity = self.job, self.identity
         try:
@@ -234,7 +252,7 @@ class Custody:
         if found:
             checkpoint, path = found
             facts = checkpoint["job"]
-            _checkpoint.load_large_state(job, checkpoint)
+            self._load(checkpoint, path)
             job.refresh()
             self.recorder.refresh()
             self.bookmark.aim_at(checkpoint)
@@ -251,12 +269,13 @@ class Custody:
         lost = _donor.count_steps(self, job.step_count, reached_last)
         if found and found[1] and self.member and job.link.rank == 0:
             _core.deposit(self.member, self.key, b"", _donor.reach(), -1)
-        if lost and job.link.rank == 0:
-            tell(
-                "steps_lost",
-                f"{lost} committed steps are lost, since no rank could give its state",
-                steps=lost,
-            )
+        if lost:
+            self._note_lost(lost)
+
+    def _note_lost(self, steps: int) -> None:
+        if self.job.link.rank == 0:
+            text = f"{steps} committed steps are lost, since no rank could give its state"
+            tell("steps_lost", text, steps=steps)
 
 
 def _announce(facts: dict[str, Any], path: Path | None, *, differs: bool) -> None:

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -40,7 +41,7 @@ class _Holdings:
         self.savers: set[Saver] = set()
         self.lock = threading.Lock()
         self.main_has_left = False
-        self.failed = False
+        self.signalled = False
 
     @property
     def reach(self) -> int:
@@ -110,19 +111,33 @@ def wait_at_exit_for(saver: "Saver") -> None:
     _own.savers.add(saver)
 
 
-def note_failure() -> None:
-    _own.failed = True
+def wait_for_saves_to(folder: Path) -> None:
+    for saver in _own.savers:
+        if saver.folder.path == folder:
+            saver.wait()
+
+
+def is_saving_shards() -> bool:
+    """No copy stands in for such a checkpoint while it is written."""
+    return any(saver.needs_all_ranks and saver.is_busy() for saver in _own.savers)
+
+
+def note_signal() -> None:
+    _own.signalled = True
+
+
+def is_signalled() -> bool:
+    return _own.signalled
 
 
 def _at_exit(failed: bool) -> None:
     _own.main_has_left = True
-    failed |= _own.failed
     try:
-        if not failed:
-            for custody in unsealed():
-                if _hold_still(custody):
-                    custody.save_at_exit()
-        _hand_over(OfferStage.INTERRUPTED if failed else OfferStage.AT_REST)
+        for custody in () if failed else unsealed():
+            # After a signal a donor saves, where there can be one.
+            if not (_own.signalled and custody.has_donors) and _hold_still(custody):
+                custody.save_at_exit()
+        _hand_over(OfferStage.INTERRUPTED if failed or _own.signalled else OfferStage.AT_REST)
     finally:
         for saver in _own.savers:
             saver.wait()
@@ -131,7 +146,11 @@ def _at_exit(failed: bool) -> None:
 def _hand_over(stage: OfferStage) -> None:
     member = supervisor()
     with _own.lock:
-        custodies = unsealed()
+        # The supervisor stops the ranks once all have answered.
+        for saver in list(_own.savers):
+            if saver.needs_all_ranks:
+                saver.wait()
+        custodies = [it for it in unsealed() if it.has_donors]
         if stage == OfferStage.AT_REST:
             # Another rank may still fail, when this one is gone.
             custodies = [

@@ -88,7 +88,8 @@ def load(state: State, entry: Any, saved: Any) -> None:
 
 def cloned(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.detach().clone()
+        # A shard is never in the file, and a second one might not fit on its device.
+        return value if _torch.is_sharded(value) else value.detach().clone()
     if type(value) in (list, tuple):
         return type(value)(map(cloned, value))
     if type(value) is dict:

@@ -15,10 +15,10 @@ import torch
 
 from instep._core import Refused
 from instep.job._team import tell
-from instep.resuming._checkpoint import FORMAT, Checkpoint
+from instep.resuming._checkpoint import FORMAT, SHARDED_FORMAT, Checkpoint
 
-_STEP_FILE = re.compile(r"step-(\d+)\.pt")
-_UNFINISHED = ".unfinished"
+STEP_FILE = re.compile(r"step-(\d+)\.pt")
+UNFINISHED = ".unfinished"
 
 # A process that closed any descriptor of a lock's file would lose the lock.
 _locks: dict[Path, int] = {}
@@ -39,7 +39,7 @@ def require_name(what: str, name: object) -> str:
         raise ValueError(
             f"{what} must be a file name of 1 to 200 bytes, with no / and no . first, not {name!r}"
         )
-    if _STEP_FILE.fullmatch(f"{name.removesuffix('.pt')}.pt"):
+    if STEP_FILE.fullmatch(f"{name.removesuffix('.pt')}.pt"):
         raise ValueError(f"{what} cannot be {name!r}, which is how checkpoints without a name are called")
     return name
 
@@ -59,14 +59,16 @@ def read(path: Path) -> Checkpoint:
     try:
         checkpoint: Checkpoint = torch.load(path, "cpu", weights_only=True, mmap=True)
         version = checkpoint["format"]
-        if version == FORMAT:
+        if version in (FORMAT, SHARDED_FORMAT):
             order_of(checkpoint)
             return checkpoint
     except PermissionError:
         raise
     except Exception as error:
         raise Damaged(str(error).partition("\n")[0][:200]) from None
-    raise Refused(f"{path} has format {version!r}, and this instep reads format {FORMAT}; use a newer instep")
+    raise Refused(
+        f"{path} has format {version!r}, and this instep reads up to {SHARDED_FORMAT}; use a newer instep"
+    )
 
 
 def order_of(checkpoint: Checkpoint) -> tuple[int, int, bool]:
@@ -113,13 +115,16 @@ class Folder:
         except OSError:
             pass  # some cluster file systems have no locks
         _locks[real] = lock
-        for leftover in self.path.glob(f".*{_UNFINISHED}"):
-            leftover.unlink(missing_ok=True)
+        for leftover in self.path.glob(f".*{UNFINISHED}"):
+            if leftover.is_dir():
+                shutil.rmtree(leftover, ignore_errors=True)
+            else:
+                leftover.unlink(missing_ok=True)
 
     def newest(self, other: Checkpoint | None) -> tuple[Path, Checkpoint] | None:
         """The newest that is whole, unless `other` is as new. Each that is damaged is named."""
         names = os.listdir(self.path) if self.path.is_dir() else []
-        steps = sorted((int(found[1]), name) for name in names if (found := _STEP_FILE.fullmatch(name)))
+        steps = sorted((int(found[1]), name) for name in names if (found := STEP_FILE.fullmatch(name)))
         self._sound = [self.path / name for _, name in steps]
         readable = []
         for step, name in steps:
@@ -132,11 +137,14 @@ class Folder:
             if other is not None and order_of(other) >= order_of(checkpoint):
                 return None
             with self._unless_damaged(path):
-                verify(path)
+                self.verify(path, checkpoint)
                 return path, checkpoint
         if steps and other is None:
             raise Refused(f"every checkpoint in {self.path} is damaged; to start afresh, move them elsewhere")
         return None
+
+    def verify(self, path: Path, checkpoint: Checkpoint) -> None:
+        verify(path)
 
     @contextlib.contextmanager
     def _unless_damaged(self, path: Path) -> Iterator[None]:
@@ -156,7 +164,7 @@ class Folder:
         self.path.mkdir(parents=True, exist_ok=True)
         _replace(path, lambda unfinished: _write_new(checkpoint, unfinished))
         if name is not None:
-            _replace(self.path / name, lambda unfinished: _duplicate(path, unfinished))
+            _replace(self.path / name, lambda unfinished: duplicate(path, unfinished))
         self._sound = [*(it for it in self._sound if it != path), path]
         while len(self._sound) > self._keep:
             self._sound.pop(0).unlink(missing_ok=True)
@@ -168,7 +176,7 @@ def _write_new(checkpoint: Checkpoint, path: Path) -> None:
         dump(checkpoint, file)
 
 
-def _duplicate(source: Path, path: Path) -> None:
+def duplicate(source: Path, path: Path) -> None:
     try:
         os.link(source, path)
     except OSError:
@@ -176,18 +184,22 @@ def _duplicate(source: Path, path: Path) -> None:
 
 
 def _replace(path: Path, make: Callable[[Path], None]) -> None:
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}{_UNFINISHED}")
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}{UNFINISHED}")
     try:
         make(unfinished)
-        _sync(unfinished)
+        sync(unfinished)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
     with contextlib.suppress(OSError):  # not every file system can
-        _sync(path.parent)
+        sync(path)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

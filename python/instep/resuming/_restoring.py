@@ -48,6 +48,14 @@ def find_state(
     return checkpoint, path
 
 
+def require_fit(source: str, misfits: list[str]) -> None:
+    if misfits:
+        raise Refused(
+            f"{source} does not fit this Job: {'; '.join(misfits[:_MOST_MISFITS])}. "
+            "To start afresh, use another checkpoint_dir"
+        )
+
+
 def _choose(
     job: "Progress", identity: Identity, folder: Folder, copy: Path | None, locks: bool
 ) -> tuple[Checkpoint | None, dict[str, str]]:
@@ -62,10 +70,6 @@ def _choose(
         return None, {}
     # A restart has the same script, so what differs in its config, such as a time, does not matter.
     config = checkpoint["job"]["config"] if path is copy else identity.config
-    if misfits := list(_checkpoint.misfits(job, config, checkpoint)):
-        source = "the state of the last attempt" if path is copy else f"checkpoint {path}"
-        raise Refused(
-            f"{source} does not fit this Job: {'; '.join(misfits[:_MOST_MISFITS])}. "
-            "To start afresh, use another checkpoint_dir"
-        )
+    source = "the state of the last attempt" if path is copy else f"checkpoint {path}"
+    require_fit(source, list(_checkpoint.misfits(job, config, checkpoint)))
     return checkpoint, {"path": "" if path is copy else os.fspath(path), "digest": _folder.digest_of(path)}

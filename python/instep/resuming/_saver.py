@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 
 from instep.job._team import tell
 from instep.resuming import _plain
@@ -10,6 +11,8 @@ from instep.resuming._folder import Folder
 
 
 class Saver:
+    needs_all_ranks = False  # to finish a checkpoint that it has begun
+
     def __init__(self, folder: Folder, every: float) -> None:
         self.folder = folder
         self._every = every
@@ -24,7 +27,10 @@ class Saver:
         self._due_at -= time.time() - max(times, default=0)
 
     def is_due(self) -> bool:
-        return time.monotonic() >= self._due_at and not (self._thread and self._thread.is_alive())
+        return time.monotonic() >= self._due_at and not self.is_busy()
+
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
 
     def start(self, checkpoint: Checkpoint, name: str | None = None) -> None:
         """Returns once it has a copy. With no memory for one, it returns once the checkpoint is written."""
@@ -35,10 +41,11 @@ class Saver:
         except (MemoryError, RuntimeError):
             self.write(checkpoint, name)
             return
+        self._in_background(self.write, copy, name)
+
+    def _in_background(self, write: Callable[..., bool], *args: object) -> None:
         # The process waits for it as it ends, but only after a hand-over, which is more urgent.
-        self._thread = threading.Thread(
-            target=self.write, args=(copy, name), name="instep checkpoint", daemon=True
-        )
+        self._thread = threading.Thread(target=write, args=args, name="instep checkpoint", daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
@@ -51,11 +58,18 @@ class Saver:
         try:
             path = self.folder.write(checkpoint, name)
         except Exception as error:
-            # torch's writer fails again as it closes, and hides the first error.
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            reason = getattr(cause, "strerror", None) or cause
-            tell("warning", f"warning: cannot save step {step} in {self.folder.path}: {reason}", step=step)
+            self.tell_failure(step, error)
             return False
         self.saved = step, checkpoint["job"]["finished"]
         tell("checkpoint", "", step=step, path=str(path))
         return True
+
+    def tell_failure(self, step: int, error: Exception) -> None:
+        text = f"warning: cannot save step {step} in {self.folder.path}: {reason_for(error)}"
+        tell("warning", text, step=step)
+
+
+def reason_for(error: Exception) -> str:
+    # torch's writer fails again as it closes, and hides the first error.
+    cause = error.__context__ if isinstance(error.__context__, OSError) else error
+    return str(getattr(cause, "strerror", None) or cause) or type(cause).__name__

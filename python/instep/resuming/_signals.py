@@ -22,7 +22,7 @@ def install() -> None:
 
 
 def exit_by(number: int) -> NoReturn:
-    _donor.note_failure()
+    _donor.note_signal()
     raise SystemExit(128 + number)
 
 
@@ -33,17 +33,15 @@ def _usual_handler(number: int) -> "signal._HANDLER":
 def _handle(number: int, frame: FrameType | None) -> None:
     global received
     custodies = _donor.unsealed()
-    if any(it.job.in_loop or it.job.in_epoch for it in custodies) and not (
-        received == number == signal.SIGINT
-    ):
+    if any(it.awaits_point for it in custodies) and not (received == number == signal.SIGINT):
         received = received or number
         # Loader workers have had the signal too, and torch would raise for them in the middle of the step.
         if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
             signal.signal(signal.SIGCHLD, lambda *_: None)
-        _donor.note_failure()
+        _donor.note_signal()
     elif number == signal.SIGINT:
         raise KeyboardInterrupt
-    elif custodies:
+    elif custodies or _donor.is_saving_shards():
         exit_by(number)
     else:
         signal.signal(number, signal.SIG_DFL)

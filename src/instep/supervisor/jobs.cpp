@@ -38,7 +38,9 @@ Circle Jobs::join(const std::shared_ptr<Process>& process, const journal::JoinCi
 }
 
 std::pair<journal::Reach, int> Jobs::open(const Process& process, const journal::OpenJob& request) {
-  circles_.at(process.circle).advice = vault_.advice = request.advice;
+  Holders& holders = circles_.at(process.circle);
+  holders.advice = vault_.advice = request.advice;
+  holders.has_donors = !request.name.empty();  // a Job that can have no copy needs no name for it
   const Vault::Copy* copy = vault_.find(process.circle, request.name);
   return {vault_.course_of(process.circle).reached_last, copy == nullptr ? -1 : copy->memory.get()};
 }
@@ -106,7 +108,8 @@ bool Jobs::hand_over_is_busy(os::Time now) const {
 
 std::optional<os::Duration> Jobs::step_timeout(Processes processes) const {
   const auto circle = circle_of(processes);
-  const auto slowest = circle ? circles_.at(*circle).slowest_step : std::nullopt;
+  const auto slowest =
+      circle && circles_.at(*circle).has_donors ? circles_.at(*circle).slowest_step : std::nullopt;
   // A step that has stalled before may only be slow.
   if (!slowest || vault_.course_of(*circle).stalled_at == vault_.course_of(*circle).reached) {
     return std::nullopt;
@@ -120,6 +123,10 @@ std::string Jobs::advice(Processes processes) const {
     return vault_.has_copy() ? vault_.advice : "";
   }
   const Holders& holders = circles_.at(*circle);
+  if (!holders.has_donors) {
+    vault_.advised = false;  // it speaks only of what is on disk, so there is no promise to take back
+    return holders.advice;
+  }
   const Vault::Course& course = vault_.course_of(*circle);
   const bool has_donor = !holders.hand_over.empty() || holders.hand_over.sealed() >= course.reached;
   vault_.advised = (course.reached > journal::kFirstReach && has_donor) || vault_.has_copy();

@@ -39,6 +39,7 @@ class Jobs {
     std::string advice;
     std::optional<os::Time> stepped_at;
     std::optional<os::Duration> slowest_step;
+    bool has_donors = true;  // not where the latest Job's state is sharded
   };
 
   [[nodiscard]] std::optional<Circle> circle_of(Processes processes) const;
