@@ -1,4 +1,4 @@
-"""`instep demo`: trains a real model, then shows a verdict."""
+"""`instep demo`: trains a real model through faults, then shows a verdict."""
 
 from instep.cli._parser import Syntax, parse
 from instep.launch._messages import UsageError
@@ -6,7 +6,8 @@ from instep.launch._messages import UsageError
 SYNTAX = Syntax(
     "demo",
     "",
-    "Trains a small model on two ranks, then shows the verdict on a script with a planted mismatch.",
+    "Trains a small model on two ranks through an out-of-memory batch and a killed rank, and compares its "
+    "weights with a calm run's. Then shows the verdict on a script with a planted mismatch.",
 )
 
 

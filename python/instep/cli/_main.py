@@ -16,7 +16,7 @@ _COMMANDS = {
     "watch": "supervise a command that starts its own ranks",
     "explain": "show a run's verdict with full stacks",
     "build": "compile the guard ahead of time",
-    "demo": "train a real model, then see a verdict",
+    "demo": "train a real model through faults, then see a verdict",
 }
 
 

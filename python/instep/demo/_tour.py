@@ -29,19 +29,24 @@ def main() -> int:
 
 
 def _show_training(console: Console, folder: Path) -> None:
-    console.print("[bold]1. A plain DDP script learns handwritten digits on two ranks.")
-    if status := _run(console, folder, "train.py"):
+    console.print("[bold]1. Two ranks learn handwritten digits with instep.Job, twice.")
+    console.print("The second time, rank 1 gets an extra batch that fits in no memory, and later a SIGKILL.")
+    if status := _run(console, folder, _new_run_dir(), "train.py"):
         raise LaunchError(f"the demo's training ended with status {status}; the reason is above")
-    accuracy = _read(folder / "metrics.json").get("accuracy", 0)
+    calm, faults = _read(folder / "calm.json"), _read(folder / "faults.json")
+    accuracy = min(run.get("accuracy", 0) for run in (calm, faults))
     if accuracy < _WANTED_ACCURACY:
         raise LaunchError(f"the demo's model reached {accuracy:.1%}, short of {_WANTED_ACCURACY:.0%}")
+    if faults["weights"] != calm["weights"]:
+        raise LaunchError("the demo's run with faults ended with other weights than its calm run")
+    size = len(bytes.fromhex(calm["weights"]))
+    console.print(f"[bold]The weights are the same as the calm run's,[/] in all {size:,} bytes.")
 
 
 def _show_verdict(console: Console, folder: Path) -> None:
-    console.print("\n[bold]2. In this script rank 1 skips a bad batch, and rank 0 does not.")
-    # It outlives the demo, since the verdict ends by offering `instep explain`.
-    run_dir = runs_folder().with_name("demo") / os.urandom(4).hex()
-    status = _run(console, folder, "mismatch.py", "--run-dir", str(run_dir))
+    console.print("\n[bold]2. A plain DDP script with a bug: rank 1 skips a bad batch, and rank 0 does not.")
+    run_dir = _new_run_dir()
+    status = _run(console, folder, run_dir, "mismatch.py")
     kind = _read(run_dir / "verdict.json").get("kind")
     if kind != "mismatch":
         ending = f"the verdict {kind!r}" if kind else f"status {status} and no verdict"
@@ -51,11 +56,16 @@ def _show_verdict(console: Console, folder: Path) -> None:
     )
 
 
-def _run(console: Console, folder: Path, script: str, *flags: str) -> int:
+def _new_run_dir() -> Path:
+    """It outlives the demo, since a verdict ends by offering `instep explain`."""
+    return runs_folder().with_name("demo") / os.urandom(4).hex()
+
+
+def _run(console: Console, folder: Path, run_dir: Path, script: str) -> int:
     # A copy, because a verdict names the innermost frame outside installed packages.
     (folder / script).write_bytes(resources.files("instep.demo").joinpath(f"_{script}").read_bytes())
     console.print(f"[dim]$ instep {' '.join(_LAUNCH)} {script}")
-    command = [sys.executable, "-m", "instep", *_LAUNCH, *flags, script]
+    command = [sys.executable, "-m", "instep", *_LAUNCH, "--run-dir", str(run_dir), script]
     with subprocess.Popen(command, cwd=folder, env=_environment()) as process:
         try:
             status = process.wait()

@@ -1,21 +1,27 @@
-"""Trains a small CNN on handwritten digits. It is a plain DDP script, so torchrun runs it too."""
+"""Trains a small CNN on handwritten digits with `instep.Job`, twice: calmly, and then with faults.
 
-import contextlib
+The second time, rank 1 gets one more batch, which fits in no memory, and later it is killed.
+"""
+
 import json
-import time
+import os
+import signal
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from rich.progress import BarColumn, MofNCompleteColumn, Progress
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-EPOCHS = 12
+import instep
+
+EPOCHS = 6
 BATCH_SIZE = 32
 HELD_OUT = 360
+OVERSIZED_IN_EPOCH = 2
+KILLED_IN_STEP = 100
 
 
 def split_digits() -> tuple[TensorDataset, TensorDataset]:
@@ -41,26 +47,39 @@ def make_model() -> nn.Module:
     )
 
 
-def train(model: nn.Module, data: TensorDataset) -> None:
+def oversized_batch() -> list[torch.Tensor]:
+    """Views that take no memory. The model needs petabytes for them, which the system refuses at once."""
+    return [torch.zeros(1).expand(10**13, 1, 8, 8), torch.tensor(0).expand(10**13)]
+
+
+def say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+def train(model: nn.Module, data: TensorDataset, name: str, faulty: bool) -> None:
     sampler: DistributedSampler[int] = DistributedSampler(data)
     loader = DataLoader(data, BATCH_SIZE, sampler=sampler)
-    steps = EPOCHS * len(loader)
     optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.01, total_steps=steps)
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "steps")
-    progress = Progress(*columns)
-    bar = progress.add_task("", total=steps)
-    # Where the output is no terminal, Rich prints only the finished bar.
-    with progress if dist.get_rank() == 0 else contextlib.nullcontext():
-        for epoch in range(EPOCHS):
-            sampler.set_epoch(epoch)
-            for images, labels in loader:
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.01, total_steps=EPOCHS * len(loader))
+    job = instep.Job({"model": model, "optimizer": optimizer, "schedule": schedule}, name=name)
+
+    for epoch in job.epochs(EPOCHS):
+        sampler.set_epoch(epoch)
+        batches = list(loader)
+        if faulty and epoch == OVERSIZED_IN_EPOCH:
+            batches.insert(10, oversized_batch())
+        for images, labels in job.batches(batches):
+            with job.step() as step:
                 optimizer.zero_grad()
                 loss = nn.functional.cross_entropy(model(images), labels, label_smoothing=0.1)
+                if faulty and job.step_count == KILLED_IN_STEP and not job.resumed:
+                    os.kill(os.getpid(), signal.SIGKILL)
                 loss.backward()
                 optimizer.step()
                 schedule.step()
-                progress.update(bar, advance=1, description=f"epoch {epoch + 1:2}, loss {loss.item():.3f}")
+                step.record(loss=loss)
+        say(f"{name:6}  step {job.step_count:3}, loss {job.metrics()['loss']:.6f}")
 
 
 @torch.no_grad()
@@ -72,20 +91,24 @@ def count_correct(model: nn.Module, data: TensorDataset) -> int:
     return int(correct)
 
 
-def main() -> None:
-    dist.init_process_group("gloo")
+def run(name: str, *, faulty: bool) -> None:
     torch.manual_seed(0)
     training, held_out = split_digits()
     model = DistributedDataParallel(make_model())
-    started = time.perf_counter()
-    train(model, training)
-    seconds = time.perf_counter() - started
+    train(model, training, name, faulty)
     accuracy = count_correct(model, held_out) / len(held_out)
-    if dist.get_rank() == 0:
-        print(
-            f"accuracy {accuracy:.1%} on {len(held_out)} held-out images, after {seconds:.1f} s of training"
-        )
-        Path("metrics.json").write_text(json.dumps({"accuracy": accuracy}))
+    result = Path(f"{name}.json")
+    # A restart runs the script from the top. The calm run's result must stay the one from before the kill.
+    if dist.get_rank() == 0 and not result.exists():
+        say(f"{name:6}  accuracy {accuracy:.1%} on {len(held_out)} held-out images\n")
+        weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+        result.write_text(json.dumps({"accuracy": accuracy, "weights": weights.hex()}))
+
+
+def main() -> None:
+    dist.init_process_group("gloo")
+    run("calm", faulty=False)
+    run("faults", faulty=dist.get_rank() == 1)
     dist.destroy_process_group()
 
 
