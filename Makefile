@@ -28,7 +28,7 @@ endif
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-12s %s\n", $$1, $$2}'
 
-demo: develop ## train a real model on two ranks, then show a verdict
+demo: develop ## train a real model through an out-of-memory batch and a kill, then show a verdict
 	$(IN_VENV) instep demo
 
 test: test-cpp test-python ## the C++ tests and the Python tests
@@ -72,8 +72,9 @@ test-arm: ## the NEON kernels, under emulation
 conformance: develop ## PyTorch's own distributed tests, on stock Gloo and on instep
 	$(IN_VENV) python tests/conformance/run.py $(ARGS)
 
-bench: develop ## measure against Gloo, Open MPI and MPICH
+bench: develop ## measure against Gloo, Open MPI, MPICH, torchrun and torchft
 	@$(REQUIRE) mpi
+	@"$(PYTHON)" scripts/environment.py peers || echo "Going on without torchft."
 	$(IN_VENV) python bench/run.py $(ARGS)
 
 lint: tools ## clang-format, Ruff, mypy and clang-tidy

@@ -12,6 +12,16 @@ class BenchError(Exception):
     """A figure could not be measured."""
 
 
+def environment(variables: Mapping[str, str]) -> dict[str, str]:
+    # A developer's launcher settings would change what is measured.
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name == "INSTEP_CACHE_DIR" or not name.startswith(("INSTEP_", "PET_"))
+    }
+    return inherited | dict(variables)
+
+
 def output_of(
     command: Sequence[object],
     variables: Mapping[str, str] | None = None,
@@ -19,16 +29,10 @@ def output_of(
     **options: Any,
 ) -> str:
     words = [str(word) for word in command]
-    # A developer's launcher settings would change what is measured.
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if name == "INSTEP_CACHE_DIR" or not name.startswith(("INSTEP_", "PET_"))
-    }
     try:
         process = subprocess.Popen(
             words,
-            env=inherited | dict(variables or {}),
+            env=environment(variables or {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

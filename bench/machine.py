@@ -31,7 +31,7 @@ def describe() -> dict[str, str]:
         "Linux": platform.release(),
         "Python": platform.python_version(),
     }
-    for package in ("torch", "instep"):
+    for package in ("torch", "torchft", "instep"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             facts[package] = metadata.version(package)
     return facts

@@ -13,7 +13,7 @@ from machine import two_cores
 LAUNCHERS = {"Gloo": ["torch.distributed.run"], "instep": ["instep", "run"]}
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
 
@@ -28,7 +28,7 @@ def launch(
         output_of(
             [
                 *(sys.executable, "-m", *LAUNCHERS[contender], "--nproc-per-node", ranks),
-                *("--master-addr", "127.0.0.1", "--master-port", _free_port()),
+                *("--master-addr", "127.0.0.1", "--master-port", free_port()),
                 *(Path(__file__).with_name(script), results, seconds, *figures),
             ],
             {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "XDG_STATE_HOME": folder},

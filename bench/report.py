@@ -89,7 +89,65 @@ class Ceiling:
         return [self.what, f"{middle} {self.unit}", f"{least} to {most}", f"at most {self.target:g}"]
 
 
-Table = list[Speedup] | list[CpuShare] | list[Ceiling]
+@dataclass
+class UnderKills:
+    """One contender's run, with a figure for each kill. A peer has no target."""
+
+    HEADER = (
+        *("", "undisturbed steps/s", "share of that speed", "the same, by counting", "time lost per kill, s"),
+        *("range over kills", "steps lost per kill", "target"),
+    )
+
+    what: str
+    period: float
+    calm_rates: list[float]
+    counted_shares: list[float]
+    seconds_lost: list[float]
+    steps_lost: list[int]
+    target: float | None
+
+    def value(self) -> float:
+        # Means, since a rare long recovery costs a job all of its time.
+        return max(0, 1 - statistics.mean(self.seconds_lost) / self.period)
+
+    def holds(self) -> bool | None:
+        return None if self.target is None else self.value() >= self.target
+
+    def as_json(self) -> dict[str, object]:
+        return asdict(self) | {"value": self.value(), "holds": self.holds()}
+
+    def cells(self) -> list[str]:
+        return [
+            self.what,
+            _number(statistics.mean(self.calm_rates)),
+            f"{self.value():.1%}",
+            f"{statistics.mean(self.counted_shares):.0%}",
+            _number(statistics.mean(self.seconds_lost)),
+            f"{_number(min(self.seconds_lost))} to {_number(max(self.seconds_lost))}",
+            f"{statistics.mean(self.steps_lost):.1f}",
+            "" if self.target is None else f"at least {self.target:.0%}",
+        ]
+
+
+@dataclass
+class Unmeasured:
+    """A peer that would not run here."""
+
+    what: str
+    reason: str
+
+    def holds(self) -> None:
+        return None
+
+    def as_json(self) -> dict[str, object]:
+        return asdict(self) | {"value": None, "holds": None}
+
+    def cells(self) -> list[str]:
+        return [self.what, f"not measured: {self.reason}", *[""] * (len(UnderKills.HEADER) - 2)]
+
+
+Table = list[Speedup] | list[CpuShare] | list[Ceiling] | list[UnderKills | Unmeasured]
+_HOLDS = {True: "yes", False: "**no**", None: ""}
 
 
 def size_name(size: int) -> str:
@@ -110,7 +168,7 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 def markdown(tables: dict[str, Table], facts: dict[str, str]) -> str:
     parts = []
     for title, rows in tables.items():
-        body = [[*row.cells(), "yes" if row.holds() else "**no**"] for row in rows]
+        body = [[*row.cells(), _HOLDS[row.holds()]] for row in rows]
         parts += [f"### {title}", _table([*rows[0].HEADER, "holds"], body)]
     parts += ["### Measured on", _table(["", ""], [list(fact) for fact in facts.items()])]
     return "\n\n".join(parts)

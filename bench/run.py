@@ -1,4 +1,4 @@
-"""Measures instep beside Gloo and MPI, and checks each figure against its target.
+"""Measures instep beside Gloo, MPI, torchrun and torchft, and checks each figure against its target.
 
 Exit status: 0 if all targets hold, 1 if one is missed, 2 if a figure could not be measured.
 """
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import cpp_contenders
 import frozen_source
 import job_cost
+import kills
 import machine
 import python_contenders
 import recovery
@@ -76,7 +77,7 @@ PYTHON_SECTIONS = {
         kind=CpuShare,
     ),
 }
-SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision", "starting", "source", "job", "recovery"]
+SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision", "starting", "source", "job", "recovery", "kills"]
 
 
 def in_turns(contenders: Iterable[str], launches: int, what: str) -> Iterator[str]:
@@ -155,13 +156,16 @@ def main() -> int:
         tables[job_cost.TITLE] = job_cost.measure(*effort)
     if "recovery" in arguments.sections:
         tables[recovery.TITLE] = recovery.measure(arguments.launches)
+    if "kills" in arguments.sections:
+        tables[kills.TITLE] = kills.measure(arguments.launches, smoke=arguments.smoke)
 
     if arguments.json:
         sections = {title: [row.as_json() for row in rows] for title, rows in tables.items()}
         print(json.dumps({"sections": sections, "machine": facts}, indent=2))
     else:
         print(markdown(tables, facts))
-    return 0 if arguments.smoke or all(row.holds() for rows in tables.values() for row in rows) else 1
+    missed = any(row.holds() is False for rows in tables.values() for row in rows)
+    return 1 if missed and not arguments.smoke else 0
 
 
 if __name__ == "__main__":

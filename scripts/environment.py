@@ -1,6 +1,6 @@
 """Sets up this checkout's .venv: `tools` installs the dependencies, and `instep` the package as well.
-`cmake` installs the dependencies only where the system lacks CMake or Ninja, and `frameworks` adds the
-training frameworks that the slow tests run.
+`cmake` installs the dependencies only where the system lacks CMake or Ninja. `frameworks` adds the
+training frameworks that the slow tests run, and `peers` what the benchmarks measure against.
 
 torch is about 3 GB, so .venv borrows it: from the Python that runs this script if that has one, and
 otherwise from an environment in the user's cache, which all checkouts share.
@@ -154,9 +154,16 @@ def install_tools() -> None:
     unless_done(VENV / "tools-done", inputs, create)
 
 
-def install_frameworks() -> None:
-    requirements = PROJECT["dependency-groups"]["frameworks"]
-    unless_done(VENV / "frameworks-done", requirements, lambda: pip_install(VENV, *requirements))
+def install_group(name: str) -> None:
+    requirements = PROJECT["dependency-groups"][name]
+
+    def install() -> None:
+        # With torch pinned, pip fails where it would otherwise put another in front of the borrowed one.
+        asking = "import importlib.metadata as m; print(m.version('torch'))"
+        version = output_of(VENV / "bin/python", "-c", asking).strip()
+        pip_install(VENV, f"torch=={version}", *requirements)
+
+    unless_done(VENV / f"{name}-done", requirements, install)
 
 
 def install_instep() -> None:
@@ -181,8 +188,8 @@ def install_instep() -> None:
 
 
 def main() -> None:
-    if sys.argv[1:] not in (["cmake"], ["tools"], ["instep"], ["frameworks"]):
-        sys.exit("usage: environment.py cmake|tools|instep|frameworks")
+    if sys.argv[1:] not in (["cmake"], ["tools"], ["instep"], ["frameworks"], ["peers"]):
+        sys.exit("usage: environment.py cmake|tools|instep|frameworks|peers")
     if sys.argv[1] == "cmake" and not missing_build_tools():
         return
     if Path(sys.prefix).resolve() == VENV.resolve() and MADE_BY.exists():
@@ -195,8 +202,8 @@ def main() -> None:
             install_tools()
             if sys.argv[1] == "instep":
                 install_instep()
-            elif sys.argv[1] == "frameworks":
-                install_frameworks()
+            elif sys.argv[1] in ("frameworks", "peers"):
+                install_group(sys.argv[1])
     except subprocess.CalledProcessError as error:
         sys.exit(f"Set-up failed, and the next run will try again. It ran: {' '.join(map(str, error.cmd))}")
 
