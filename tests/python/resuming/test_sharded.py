@@ -178,6 +178,7 @@ def test_damaged_shards_are_named_and_the_checkpoint_before_is_used(launch, calm
     assert differences(run.results, calm()) == []
 
 
+@slow
 def test_finished_job_gives_its_final_state_and_more_epochs_extend_it(launch, calm, finished):
     run = launch(saving(finished, epochs=4))
     assert "already finished, at step 12" in texts_of(run, "resumed")
@@ -233,13 +234,14 @@ def test_checkpoint_that_does_not_fit_is_refused_and_left_alone(launch, finished
     assert sorted(finished.rglob("*")) == before
 
 
+@slow
 @pytest.mark.parametrize(
     ("place", "step", "options"),
     [
         ("forward", 5, {}),
-        pytest.param("tail", 8, {}, marks=slow),
-        pytest.param("end", 12, {}, marks=slow),  # while the final checkpoint is written
-        pytest.param("tail", 8, {"counts_epochs_itself": True}, marks=slow),
+        ("tail", 8, {}),
+        ("end", 12, {}),  # while the final checkpoint is written
+        ("tail", 8, {"counts_epochs_itself": True}),
     ],
 )
 def test_signal_saves_and_a_relaunch_goes_on(
@@ -271,6 +273,7 @@ def test_signal_saves_and_a_relaunch_goes_on(
     assert differences(run.results, calm(**options)) == []
 
 
+@slow
 def test_job_that_is_left_by_a_break_is_saved_as_the_ranks_end(launch, calm, tmp_path):
     assert steps_of(launch(saving(tmp_path, breaks_at=7)), "checkpoint") == [7]
     assert differences(launch(saving(tmp_path)).results, calm()) == []
