@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from instep._core import ECHO_PREFIX, JobCall, set_alone
+from instep._core import ECHO_PREFIX, JobCall, Refused, set_alone
 from instep.job import _checks, _failures, _hooks, _parcels, _random, _torch
 from instep.job._progress import Progress
 from instep.job._state import State
@@ -29,7 +29,7 @@ def run_alone(job: Progress, call: JobCall, function: Callable[..., Any], args: 
     if call == JobCall.ONCE and job.link.rank != 0:
         return _results(job, name, job.link.team.exchange(call, b""), None)
     try:
-        with _put_back(job.state, args), _group_of_one(), _noting_weights(job):
+        with _put_back(job.state, args), _group_of_one(), _noting_weights(job), _no_shards(job, name):
             result = function(*args)
         parcel = _pack_result(result, name) if job.link.size > 1 else b"-"
     except (Exception, SystemExit) as error:
@@ -102,6 +102,20 @@ def _noting_weights(job: Progress) -> Iterator[None]:
         yield
     finally:
         job.sample_before_once = None
+
+
+@contextlib.contextmanager
+def _no_shards(job: Progress, name: str) -> Iterator[None]:
+    """A sharded module would gather only this rank's part, and compute with whatever lies beside it."""
+
+    def refuse(*_: object) -> None:
+        raise Refused(f"a sharded model needs all ranks, so it cannot run in {name}. Call it on every rank")
+
+    with contextlib.ExitStack() as hooks:
+        for module in job.state.submodules if job.state.sharded_by and job.link.size > 1 else ():
+            if any(map(_torch.is_sharded, (module, *module.parameters(recurse=False)))):
+                hooks.enter_context(module.register_forward_pre_hook(refuse, prepend=True))
+        yield
 
 
 @contextlib.contextmanager

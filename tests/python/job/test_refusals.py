@@ -202,6 +202,21 @@ def test_sharded_state_trains_but_has_no_skips_or_fillers(ranks, sharding, troub
     assert ("after 2 steps" if trouble == "failure" else "have a batch 2") in summary
 
 
+def test_sharded_model_cannot_run_as_a_group_of_one(ranks):
+    def body(rank):
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(network(), mesh=dist.init_device_mesh("cpu", (2,)))
+        job = instep.Job({"model": model})
+        for alone in (job.once, job.evaluate):
+            with pytest.raises(RuntimeError, match="a sharded model needs all ranks"):
+                alone(lambda: model(batch_of(0)))
+        return model(batch_of(0)).tolist()
+
+    first, second = ranks(2, body).results
+    assert first == second == network()(batch_of(0)).tolist()
+
+
 def test_too_many_failures_in_a_row_end_the_job_with_the_last_cause(ranks):
     def body(rank):
         training = Training(max_skips=2)
