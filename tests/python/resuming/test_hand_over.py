@@ -204,7 +204,7 @@ def test_stopped_rank_is_woken_if_it_is_the_only_donor(launch):
 
 @pytest.mark.timeout(300)
 def test_signals_at_random_moments_lose_nothing(environment, tmp_path):
-    assert soak.run_job(1, tmp_path) > 0
+    assert soak.run_job(1, tmp_path).total() > 0
 
 
 def test_donor_waits_until_an_evaluation_has_put_the_training_weights_back(launch):
