@@ -130,6 +130,10 @@ class Custody:
 
     def after_point(self) -> None:
         """All ranks have reached it, and go on."""
+        if self._drops_copy and self.member and self.job.step_count != self.sealed_step:
+            # Every rank could now give a newer one.
+            self._drops_copy = False
+            _core.deposit(self.member, self.key, b"", 0, -1)
         if not self._replicas_compared and self.job.step_count != self.sealed_step:
             self._compare_replicas()
         if self._writes and self.saver.is_due() and self.job.step_count != self.saver.saved[0]:
@@ -150,10 +154,6 @@ class Custody:
 
     def count_step(self) -> None:
         _donor.count_steps(self, 1)
-        if self._drops_copy and self.member:
-            # Every rank has restored it, or this step would not have been committed.
-            self._drops_copy = False
-            _core.deposit(self.member, self.key, b"", 0, -1)
 
     def end_loop(self) -> None:
         job = self.job

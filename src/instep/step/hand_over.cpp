@@ -35,6 +35,19 @@ HandOver::Answer HandOver::offer(Holder holder, const journal::Offer& offer, os:
   return Answer::give;
 }
 
+bool HandOver::unseal() {
+  if (began_ || had_offer_) {
+    return false;
+  }
+  sealed_ = journal::kFirstReach;
+  return true;
+}
+
+bool HandOver::is_overtaken(Holder holder) const {
+  const auto found = holders_.find(holder);
+  return found != holders_.end() && found->second.gives_since && found->second.offered < sealed_;
+}
+
 bool HandOver::awaits_the_silent(os::Time now) const {
   return began_ && now - *began_ < (had_offer_ ? kPatience : kLastPatience) &&
          std::ranges::any_of(holders_, [](const auto& holder) { return !holder.second.offered; });

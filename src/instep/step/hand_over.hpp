@@ -26,7 +26,8 @@ class HandOver {
   // It has died, or has nothing to give.
   void remove(Holder holder) { holders_.erase(holder); }
   void seal(journal::Reach reach) { sealed_ = std::max(sealed_, reach); }
-  void unseal() { sealed_ = journal::kFirstReach; }
+  // Returns whether the copy may be dropped. In a hand-over it may be a new one, or the last.
+  [[nodiscard]] bool unseal();
   // The world has failed, and every holder is told so.
   void begin(os::Time now) { began_ = began_.value_or(now); }
 
@@ -34,6 +35,8 @@ class HandOver {
   Answer offer(Holder holder, const journal::Offer& offer, os::Time now);
   // While it is, no holder may be stopped.
   [[nodiscard]] bool busy(os::Time now) const;
+  // It was passed over as it gave, and a newer copy has been sealed, which its own must not replace.
+  [[nodiscard]] bool is_overtaken(Holder holder) const;
   [[nodiscard]] bool has(Holder holder) const { return holders_.contains(holder); }
   [[nodiscard]] bool empty() const { return holders_.empty(); }
   [[nodiscard]] journal::Reach sealed() const { return sealed_; }

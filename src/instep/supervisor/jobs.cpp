@@ -47,8 +47,9 @@ std::pair<journal::Reach, int> Jobs::open(const Process& process, const journal:
 
 void Jobs::deposit(const Process& process, journal::Deposit& request, os::Descriptor memory) {
   step::HandOver& hand_over = circles_.at(process.circle).hand_over;
-  if (!memory && request.reach == 0) {
-    hand_over.unseal();
+  const bool only_drops = !memory && request.reach == 0;
+  if (hand_over.is_overtaken(process.facts.pid) || (only_drops && !hand_over.unseal())) {
+    return;
   }
   vault_.deposit(process.circle, request.name, std::move(request.path), std::move(memory));
   hand_over.seal(request.reach);
