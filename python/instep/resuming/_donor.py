@@ -14,7 +14,7 @@ import torch
 
 from instep import _core
 from instep._core import FIRST_REACH, Member, OfferAnswer, OfferStage
-from instep.job import _checks, _failures
+from instep.job import _checks, _failures, _hooks
 from instep.job._team import tell
 from instep.rank import _boot, _link
 from instep.resuming import _copies
@@ -150,6 +150,10 @@ def _hand_over(stage: OfferStage) -> None:
         for saver in list(_own.savers):
             if saver.needs_all_ranks:
                 saver.wait()
+        # The step under way may be the first that no copy has.
+        for turn in list(_hooks.turns):
+            if (custody := turn.job.custody) and custody.has_donors and custody not in _own.unsealed:
+                _freeze(turn.job)
         custodies = [it for it in unsealed() if it.has_donors]
         if stage == OfferStage.AT_REST:
             # Another rank may still fail, when this one is gone.
@@ -169,12 +173,17 @@ def _hand_over(stage: OfferStage) -> None:
         _core.die_on_sigterm()
 
 
+def _freeze(job: "Progress") -> None:
+    if not job.frozen:
+        _wait_while(lambda: job.deciding or job.updating, _SECONDS_TO_DECIDE)
+        _wait_while(lambda: job.updating and job.entry_copy is None, _SECONDS_TO_UPDATE)
+        job.frozen = True
+
+
 def _hold_still(custody: "Custody") -> bool:
     """Returns whether this rank's parameters are those of its last committed step, and will stay so."""
     job = custody.job
-    _wait_while(lambda: job.deciding or job.updating, _SECONDS_TO_DECIDE)
-    _wait_while(lambda: job.updating and job.entry_copy is None, _SECONDS_TO_UPDATE)
-    job.frozen = True
+    _freeze(job)
     if job.updating and job.entry_copy is None:
         return False
     _wait_while(

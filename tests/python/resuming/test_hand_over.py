@@ -151,6 +151,23 @@ def test_survivor_that_is_blocked_after_the_block_gives_there_and_says_so(launch
     assert "does not run again" in run.events("resumed")[0]["text"]
 
 
+def test_survivor_that_is_still_in_an_attempts_first_update_gives_that_step(launch):
+    def body(rank):
+        dist.init_process_group("gloo")
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        job = instep.Job({"optimizer": optimizer})
+        for _ in job.batches(range(2)):
+            with job.step():
+                optimizer.step()
+                time.sleep(0.5 * (1 - rank))
+            if rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    run = launch(body)
+    assert [event["step"] for event in run.events("resumed")] == [1, 2]
+    assert not run.events("steps_lost")
+
+
 def test_with_no_survivor_the_last_copy_is_used_and_the_lost_steps_are_counted(launch):
     trainee = Trainee([(1, "forward", 2, KILL), (0, "forward", 5, KILL)])
     alone = launch(dataclasses.replace(trainee, faults=[(0, "forward", 2, "raise"), trainee.faults[1]]), 1)
@@ -265,7 +282,7 @@ def test_jobs_of_one_name_keep_their_own_state(launch):
     assert launch(body).results == [[2, 40]] * 2
 
 
-def test_verdicts_promise_to_save_is_taken_back_if_no_rank_can_give(launch):
+def test_verdicts_promise_to_save_is_taken_back_if_no_rank_can_give(launch, tmp_path):
     def body(rank):
         dist.init_process_group("gloo")
         optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
@@ -273,8 +290,18 @@ def test_verdicts_promise_to_save_is_taken_back_if_no_rank_can_give(launch):
         for _ in job.batches(range(3)):
             with job.step():
                 optimizer.step()
+                # At the verdict, rank 0 may still finish its update.
+                while rank == 0 and not (tmp_path / "run/verdict.json").exists():
+                    time.sleep(0.01)
                 raise ValueError("after the update")
 
-    run = launch(body, max_restarts=0)
-    assert "is saved in" not in run.verdict["hint"] or "not saved" in run.events("message")[-1]["text"]
+    run = launch(body, run_dir=tmp_path / "run", max_restarts=0)
+    assert run.verdict["culprits"] == [1] and "is saved in" in run.verdict["hint"]
+    assert run.events("message")[-1]["text"].endswith("the last steps are not saved")
+    assert not (run.directory / "state").exists()
+
+
+def test_verdict_promises_no_save_if_no_rank_is_left(launch):
+    run = launch(Trainee(kills((0, "forward", 2))), 1, max_restarts=0)
+    assert run.verdict["kind"] == "killed" and "saved" not in run.verdict["hint"]
     assert not (run.directory / "state").exists()
