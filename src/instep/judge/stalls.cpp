@@ -193,8 +193,9 @@ void find_stall(const Scene& scene, const Policy& policy, const std::optional<Cy
     const Duration waited = scene.now - need.since;
     const std::optional<Duration> limit = debugging ? std::nullopt : limit_for(need, policy);
     const bool suspicious = cycle && cycle->suspicious && scene.now >= cycle->finding.ripe_at;
-    if (!scene.stands(need) ||
-        (waited < policy.stall_notice && waited < limit.value_or(Duration::max()) && !suspicious)) {
+    const Duration soonest = std::min({policy.stall_notice, limit.value_or(Duration::max()),
+                                       policy.step_timeout.value_or(Duration::max())});
+    if (!scene.stands(need) || (waited < soonest && !suspicious)) {
       continue;
     }
     // With members out of sight, only the waits whose own timers instep has lifted are judged.

@@ -47,5 +47,38 @@ TEST(Job, AMismatchInsideAStepKeepsItsOwnHint) {
   EXPECT_EQ(hint(2, kTeam + calls), hint(2, "0 all_reduce float32[9]; 1 all_reduce float32[8]"));
 }
 
+std::string play_with(const Policy& policy, const std::string& script) {
+  Scenario job(2);
+  job.policy = policy;
+  return job.play(kTeam + script);
+}
+
+TEST(Job, ARankThatKeepsAStepWaitingHasStalledAfterTheStepTimeout) {
+  for (const std::string wait :
+       {"0 all_reduce float32[9] in_step;", "0 agreement in=1;", "0 next_batch in=1;"}) {
+    EXPECT_EQ(play_with({.step_timeout = 60s}, wait + "+59s"), "notice of stalled, rank 1") << wait;
+    EXPECT_EQ(play_with({.step_timeout = 60s}, wait + "+60s"), "stalled, rank 1") << wait;
+  }
+}
+
+TEST(Job, TheStepTimeoutCountsTimeWithoutProgress) {
+  const std::string script = "0 agreement in=1; 1 works; +20min; 1 idles;";
+  EXPECT_EQ(play_with({.step_timeout = 60s}, script + "+59s"), "notice of stalled, rank 1");
+  EXPECT_EQ(play_with({.step_timeout = 60s}, script + "+60s"), "stalled, rank 1");
+}
+
+TEST(Job, TheStepTimeoutDoesNotWaitForALateNotice) {
+  EXPECT_EQ(play_with({.stall_notice = 10min, .step_timeout = 60s}, "0 agreement in=1; +60s"),
+            "stalled, rank 1");
+}
+
+TEST(Job, AWaitOutsideTheStepsOrUnderTheUsersStallTimeoutHasNoStepTimeout) {
+  for (const std::string wait : {"0 barrier;", "0 job.once in=1;", "0 next_epoch in=1;"}) {
+    EXPECT_EQ(play_with({.step_timeout = 60s}, wait + "+29min"), "notice of stalled, rank 1") << wait;
+  }
+  EXPECT_EQ(play_with({.stall_timeout = 10min, .step_timeout = 60s}, "0 agreement in=1; +9min"),
+            "notice of stalled, rank 1");
+}
+
 }  // namespace
 }  // namespace instep::judge
