@@ -58,7 +58,7 @@ test-slow: develop ## the Python tests that `make test` leaves out
 	@"$(PYTHON)" scripts/environment.py frameworks
 	$(IN_VENV) python -m pytest -m slow $(ARGS)
 
-soak: develop ## 500 kills and stops of real jobs, and a million schedules of the commit protocol
+soak: develop ## 500 kills and stops of real jobs, and a million schedules of each protocol
 	@$(REQUIRE) gtest
 	@export $(IN_VENV); cmake --preset release --log-level=WARNING && cmake --build --preset release --target step_test
 	INSTEP_SCHEDULES=1000000 build/release/tests/cpp/step_test --gtest_brief=1

@@ -3,11 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 #include <random>
 
 #include "instep/step/commit.hpp"
+#include "step/schedules.hpp"
 
 namespace instep::step {
 namespace {
@@ -265,8 +265,7 @@ class Simulation {
 };
 
 TEST(CommitSimulation, RanksAgreeOnEveryStepAndLeaveNoCallOpen) {
-  const char* wanted = std::getenv("INSTEP_SCHEDULES");  // NOLINT(concurrency-mt-unsafe): one thread
-  const std::uint64_t schedules = wanted == nullptr ? 3000 : std::stoull(wanted);
+  const std::uint64_t schedules = schedule_count();
   for (std::uint64_t seed = 0; seed < schedules && !HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     const os::Mapping memory(os::create_shared_memory("board", Board::bytes_for(kMaxRanks)));

@@ -36,5 +36,35 @@ TEST(Restart, AJobThatWasToldToStopStaysStopped) {
   EXPECT_FALSE(decide_restart({.limit = 9}, {.verdict = Kind::killed, .signalled = true}).restart);
 }
 
+TEST(Restart, AJobRestartsUnaskedUntilThreeFailuresBringNoProgress) {
+  for (const Kind kind : {Kind::exception, Kind::killed, Kind::stalled, Kind::absent}) {
+    EXPECT_TRUE(
+        decide_restart({}, {.verdict = kind, .restarts = 99, .failures_without_progress = 2}).restart);
+    const RestartDecision last = decide_restart({}, {.verdict = kind, .failures_without_progress = 3});
+    EXPECT_FALSE(last.restart);
+    EXPECT_EQ(last.reason, "no restart will follow, after 3 failures with no progress");
+  }
+}
+
+TEST(Restart, AJobIsNotRestartedForAFaultThatWouldComeAgain) {
+  for (Failure failure : {Failure{.verdict = Kind::mismatch}, Failure{.verdict = Kind::left},
+                          Failure{.verdict = Kind::exception, .refused = true}}) {
+    failure.failures_without_progress = 0;
+    EXPECT_FALSE(decide_restart({}, failure).restart);
+    EXPECT_TRUE(decide_restart({}, failure).reason.starts_with("no restart will follow, since"));
+  }
+}
+
+TEST(Restart, ALimitOverridesAJobsProgressEitherWay) {
+  EXPECT_FALSE(decide_restart({.limit = 0}, {.failures_without_progress = 0}).restart);
+  EXPECT_FALSE(decide_restart({.limit = 2}, {.restarts = 2, .failures_without_progress = 0}).restart);
+  EXPECT_TRUE(decide_restart({.limit = 9}, {.restarts = 5, .failures_without_progress = 6}).restart);
+}
+
+TEST(Restart, AJobIsNotRestartedAfterASignalOrByAnObserver) {
+  EXPECT_FALSE(decide_restart({}, {.signalled = true, .failures_without_progress = 0}).restart);
+  EXPECT_FALSE(decide_restart({.observe = true}, {.failures_without_progress = 0}).restart);
+}
+
 }  // namespace
 }  // namespace instep::supervisor
