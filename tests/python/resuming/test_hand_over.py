@@ -175,6 +175,12 @@ def test_with_no_survivor_the_last_copy_is_used_and_the_lost_steps_are_counted(l
     assert differences(alone.results[0][0], launch(Trainee(), 1).results[0][0]) == []
 
 
+def test_verdict_promises_no_save_if_no_rank_is_left(launch):
+    run = launch(Trainee(kills((0, "forward", 2))), 1, max_restarts=0)
+    assert run.verdict["kind"] == "killed" and "saved" not in run.verdict["hint"]
+    assert not (run.directory / "state").exists()
+
+
 def test_job_gives_up_after_three_failures_with_no_progress_and_a_relaunch_goes_on(launch, tmp_path):
     run_dir = tmp_path / "kept run"
     failed = launch(Trainee([(1, "forward", 5, "raise")] * 9), run_dir=run_dir)
@@ -298,10 +304,4 @@ def test_verdicts_promise_to_save_is_taken_back_if_no_rank_can_give(launch, tmp_
     run = launch(body, run_dir=tmp_path / "run", max_restarts=0)
     assert run.verdict["culprits"] == [1] and "is saved in" in run.verdict["hint"]
     assert run.events("message")[-1]["text"].endswith("the last steps are not saved")
-    assert not (run.directory / "state").exists()
-
-
-def test_verdict_promises_no_save_if_no_rank_is_left(launch):
-    run = launch(Trainee(kills((0, "forward", 2))), 1, max_restarts=0)
-    assert run.verdict["kind"] == "killed" and "saved" not in run.verdict["hint"]
     assert not (run.directory / "state").exists()
