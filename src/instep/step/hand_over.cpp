@@ -10,6 +10,7 @@ HandOver::Answer HandOver::offer(Holder holder, const journal::Offer& offer, os:
   if (offer.stage == Stage::given) {
     seal(offer.reach);
   }
+  offer_is_sealed_ |= offer.stage != Stage::unable && offer.reach <= sealed_;
   if (offer.stage == Stage::unable || offer.reach <= sealed_ || !has(holder)) {
     remove(holder);
     return Answer::done;
@@ -49,8 +50,10 @@ bool HandOver::is_overtaken(Holder holder) const {
 }
 
 bool HandOver::awaits_the_silent(os::Time now) const {
-  return began_ && now - *began_ < (had_offer_ ? kPatience : kLastPatience) &&
-         std::ranges::any_of(holders_, [](const auto& holder) { return !holder.second.offered; });
+  const auto has_spoken = [](const auto& holder) { return holder.second.offered.has_value(); };
+  const bool has_donor = offer_is_sealed_ || std::ranges::any_of(holders_, has_spoken);
+  return began_ && now - *began_ < (has_donor ? kPatience : kLastPatience) &&
+         !std::ranges::all_of(holders_, has_spoken);
 }
 
 bool HandOver::busy(os::Time now) const {

@@ -56,6 +56,7 @@ class HandOver {
   journal::Reach sealed_;
   std::optional<os::Time> began_;
   bool had_offer_ = false;
+  bool offer_is_sealed_ = false;
 };
 
 }  // namespace instep::step

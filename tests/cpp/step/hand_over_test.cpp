@@ -64,6 +64,16 @@ TEST_F(Donors, TheLastPossibleDonorIsWaitedForLonger) {
   EXPECT_FALSE(hand_over.busy(now + HandOver::kLastPatience));
 }
 
+TEST_F(Donors, ASilentHolderIsWaitedForAgainIfTheDonorDiesButNotOnceThatHasGiven) {
+  now += HandOver::kPatience;
+  EXPECT_EQ(offer(0, 5), Answer::give);
+  hand_over.remove(0);
+  EXPECT_TRUE(hand_over.busy(now));
+  EXPECT_EQ(offer(1, 5), Answer::give);
+  EXPECT_EQ(offer(1, 5, Stage::given), Answer::done);
+  EXPECT_FALSE(hand_over.busy(now));
+}
+
 TEST_F(Donors, WhatTheCopyHasIsNotGivenAgain) { EXPECT_EQ(offer(0, 2), Answer::done); }
 
 TEST_F(Donors, OneThatHangsAsItGivesIsPassedOver) {
