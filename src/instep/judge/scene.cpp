@@ -26,6 +26,37 @@ Need need_for(const Group& group, const Entry& entry, std::vector<Rank> missing)
           .failed = entry.failed.has_value()};
 }
 
+bool sleeps_in_backward(const RankFacts& rank, const ThreadFacts& thread) {
+  return thread.blocked && !thread.stack.empty() && thread.stack[0].function == "_engine_run_backward" &&
+         rank.measured && !rank.working;
+}
+
+// A call leaves the ledger once all have made it, but DDP waits on, unseen, for a member that was stopped
+// before it had moved its data.
+void add_waits_for_stopped_members(Scene& scene, const Group& group) {
+  const auto is_stopped = [&](Rank rank) {
+    return scene.facts(rank) != nullptr && scene.facts(rank)->stopped;
+  };
+  if (std::ranges::none_of(group.members, is_stopped)) {
+    return;
+  }
+  for (const Rank rank : group.members) {
+    const RankFacts* facts = scene.facts(rank);
+    if (facts == nullptr || facts->stopped || scene.ledger.rank(rank).backward_passes == 0 ||
+        facts->last_progress == Time::min() || std::ranges::count(scene.needs, rank, &Need::rank) != 0) {
+      continue;
+    }
+    for (const ThreadFacts& thread : facts->threads) {
+      if (sleeps_in_backward(*facts, thread)) {
+        Need& need = scene.needs.emplace_back(Need{.rank = rank, .group = &group});
+        need.since = facts->last_progress;
+        need.thread = thread.id;
+        need.asleep = true;
+      }
+    }
+  }
+}
+
 }  // namespace
 
 Scene::Scene(const Ledger& of, std::span<const RankFacts* const> known, Time at)
@@ -42,6 +73,9 @@ Scene::Scene(const Ledger& of, std::span<const RankFacts* const> known, Time at)
     for (const auto& [rank, entry] : group.lost) {
       needs.push_back(need_for(group, entry, group.peers_of(entry)));
     }
+  }
+  for (const auto& [id, group] : ledger.groups()) {
+    add_waits_for_stopped_members(*this, group);
   }
   excuse_ranks_that_drain(*this, needs);
   for (const Need& need : needs) {
@@ -111,8 +145,7 @@ void Scene::add_unseen_waits(const Group& group) {
     } else if (const ThreadFacts* caller = thread(entry.rank, need.thread);
                caller != nullptr && entry.record.origin == Origin::ddp_gradients &&
                rank->sampled_at > entry.seen) {
-      need.asleep = caller->blocked && !caller->stack.empty() &&
-                    caller->stack[0].function == "_engine_run_backward" && rank->measured && !rank->working;
+      need.asleep = sleeps_in_backward(*rank, *caller);
     }
     if (std::ranges::find(needs, &entry, &Need::entry) == needs.end()) {
       needs.push_back(std::move(need));

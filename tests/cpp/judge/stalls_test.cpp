@@ -99,6 +99,18 @@ TEST(Stalls, ARankStoppedInTheMiddleOfACallIsNamedAndNotItsPartner) {
   EXPECT_EQ(job.play("group 1,2; 0 recv root=1; 1,2 barrier in=1; +30min"), "stalled, rank 2");
 }
 
+TEST(Stalls, ARankStoppedInTheMiddleOfDdpsCallIsNamedOnlyIfItsPartnerSleepsInBackward) {
+  for (const bool in_backward : {true, false}) {
+    Scenario job(2);
+    job.play("0,1 all_reduce float32[9] async gradients=1; 0 works; +1s; 0 idles");
+    job.facts[0].threads[0].blocked = true;
+    job.facts[0].threads[0].stack[0].function = in_backward ? "_engine_run_backward" : "train";
+    EXPECT_EQ(job.play("+1min"), "none");
+    job.facts[1].stopped = true;
+    EXPECT_EQ(job.play("+30min"), in_backward ? "stalled, rank 1" : "none");
+  }
+}
+
 TEST(Stalls, ARankThatSleepsInACallWhichAllHaveMadeIsNotBlamed) {
   EXPECT_EQ(play(3, "group 1,2; 0 recv root=1; 1,2 barrier in=1; +30min"), "stalled");
 }

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -223,6 +224,26 @@ def test_stopped_rank_is_woken_if_it_is_the_only_donor(launch):
                     os.kill(os.getpid(), signal.SIGKILL if rank else signal.SIGSTOP)
 
     assert [event["step"] for event in launch(body).events("resumed")] == [2]
+
+
+def test_rank_that_is_stopped_in_the_middle_of_ddps_all_reduce_has_stalled(launch):
+    def body(rank):
+        dist.init_process_group("gloo")
+        # Its gradients take several rounds.
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2000, 2000, bias=False))
+        job = instep.Job({"model": model})
+        for index in job.batches(range(3)):
+            with job.step():
+                model.zero_grad()
+                loss = model(torch.ones(1, 2000)).sum()
+                if index == 2 and not job.resumed:
+                    stop = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGSTOP))
+                    stop.start() if rank else time.sleep(0.6)
+                loss.backward()
+
+    run = launch(body, stall_timeout=2, stall_notice=1)
+    assert [(it["kind"], it["culprits"]) for it in run.events("verdict")] == [("stalled", [1])]
+    assert [event["step"] for event in run.events("resumed")] == [2]
 
 
 @pytest.mark.timeout(300)
