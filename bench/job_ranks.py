@@ -31,6 +31,8 @@ WARM_UP = 5  # the first steps check every parameter
 ROUNDS, STEPS_IN_A_ROUND = 200, 10
 # A Job starts the warm parent, whose imports take a core from the ranks for a few seconds.
 SECONDS_TO_SETTLE = 7
+# What is subtracted must not be timed in one of the machine's slow spells.
+SECONDS_FOR_A_PEER = 2
 
 
 class NoUpdate(torch.optim.Optimizer):
@@ -73,7 +75,10 @@ def added_to_a_step(name: str, seconds: float) -> dict[str, float]:
             torch._foreach_copy_(copies, buffers)
 
     def least(action: Callable[[], object]) -> float:
-        return min(seconds_of(lambda: [action() for _ in range(STEPS_IN_A_ROUND)]) for _ in range(ROUNDS))
+        rounds, until = [], time.perf_counter() + SECONDS_FOR_A_PEER
+        while time.perf_counter() < until:
+            rounds.append(seconds_of(lambda: [action() for _ in range(STEPS_IN_A_ROUND)]))
+        return min(rounds)
 
     # Before the Job is made, since its hooks stay.
     plain = least(work) / STEPS_IN_A_ROUND

@@ -63,7 +63,13 @@ def _rebuilt(value: Any, leaf: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """New containers and arrays, with `leaf` of each tensor."""
     kind = type(value)
     if kind is list or kind is tuple:
-        return kind([item if type(item) in ATOMS else _rebuilt(item, leaf) for item in value])
+        items = list(value)
+        for index, item in enumerate(items):
+            if type(item) is torch.Tensor:
+                items[index] = leaf(item)
+            elif type(item) not in ATOMS:
+                items[index] = _rebuilt(item, leaf)
+        return items if kind is list else tuple(items)
     if isinstance(value, torch.Tensor):
         return leaf(value)
     if kind is dict:

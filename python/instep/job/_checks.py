@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from instep._core import Refused
+from instep._core import Refused, versions_of
 from instep.job import _torch
 from instep.job._state import State
 
@@ -38,17 +38,16 @@ class ParameterWatch:
         if not thorough and len(self._watched) > _WATCHED:
             self._watched = self._watched[self._next : self._next + _WATCHED]
             self._next = self._next + _WATCHED if self._next + _WATCHED < len(self._quiet) else 0
-        self._versions = list(map(_torch.version_of, self._watched))
+        self._versions = versions_of(self._watched, _torch.version_of)
         # A change through `.data` shows only in the values.
         self._sums = list(map(_sum_of_bits, self._watched)) if thorough else None
 
     def check(self) -> None:
-        versions = list(map(_torch.version_of, self._watched))
+        versions = versions_of(self._watched, _torch.version_of)
         if self._sums is None and versions == self._versions:
             return
-        touched = [
-            it for it, old, new in zip(self._watched, self._versions, versions, strict=True) if old != new
-        ]
+        before, now = (memoryview(it).cast("I") for it in (self._versions, versions))
+        touched = [it for it, old, new in zip(self._watched, before, now, strict=True) if old != new]
         changed = touched
         if self._sums is not None:
             changed = [it for it, old in zip(self._all, self._sums, strict=True) if _sum_of_bits(it) != old]

@@ -1,13 +1,13 @@
 """Copies that are put back in place, so that the program's own references to the originals stay good."""
 
-import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
+from instep._core import ByteRuns, TensorSlots
 from instep.job import _torch
 
 ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
@@ -36,8 +36,14 @@ class Contents:
     def __init__(self) -> None:
         self._saved: dict[int, tuple[Any, Any]] = {}
 
-    def save(self, value: Any, *, shallow_key: str | None = None) -> None:
-        """Of a dict's `shallow_key` it keeps only the reference."""
+    def save_group(self, group: dict[str, Any]) -> None:
+        """An optimizer's. Of its parameters it keeps only the reference."""
+        self._saved[id(group)] = group, dict(group)
+        for key, item in group.items():
+            if type(item) not in ATOMS and key != "params":
+                self.save(item)
+
+    def save(self, value: Any) -> None:
         if id(value) in self._saved:
             return
         items: Collection[Any] = ()
@@ -53,9 +59,8 @@ class Contents:
             self._saved[id(value)] = value, value.detach().clone()
         elif is_array(value) and value.flags.writeable:
             self._saved[id(value)] = value, value.copy()
-        skipped = None if shallow_key is None else value[shallow_key]
         for item in items:
-            if type(item) not in ATOMS and item is not skipped:
+            if type(item) not in ATOMS:
                 self.save(item)
 
     def restore(self) -> None:
@@ -75,36 +80,47 @@ class Contents:
                     value.extend(saved)
 
 
-def reader_of(slots: list[Slot]) -> Callable[[], list[Any]]:
-    """Gives what the slots hold now, with no loop in Python."""
-    holders, names = [holder for holder, _ in slots], [name for _, name in slots]
-    return lambda: list(map(dict.get, holders, names))
+def is_run_of_bytes(tensor: torch.Tensor) -> bool:
+    """Whether a copy of its memory is a copy of its values."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
+        return False
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return not special and tensor.is_contiguous()
 
 
 class Tensors:
     """Copies the tensors in some slots again and again, into the same memory."""
 
+    _seen: TensorSlots | None = None
+    _runs: tuple[ByteRuns, ByteRuns] | None = None
+
     def __init__(self, slots: list[Slot]) -> None:
         self.slots = slots
-        self._read = reader_of(slots)
         self._found: list[Any] = []
         self._tensors: list[torch.Tensor] = []
         self.copies: list[torch.Tensor] = []
 
     def save(self) -> None:
-        if not self.slots:
-            return
-        found = self._read()
-        if self.copies and all(map(operator.is_, found, self._found)):
+        if self._seen is None or not self._seen.unchanged():
+            self._copy_anew()
+        elif self._runs:
+            self._runs[0].copy_from(self._runs[1])
+        else:
             try:
                 with torch.no_grad():
                     _torch.copy_all(self.copies, self._tensors)
-                return
-            except RuntimeError:
-                pass  # one was resized
-        self._found = found
-        self._tensors = [tensor for tensor in found if tensor is not None]
-        self.copies = [tensor.detach().clone() for tensor in self._tensors]
+            except RuntimeError:  # a sparse one has grown
+                self._copy_anew()
+
+    def _copy_anew(self) -> None:
+        found = [holder.get(name) for holder, name in self.slots]
+        tensors = [tensor for tensor in found if tensor is not None]
+        self.copies = [tensor.detach().clone() for tensor in tensors]
+        self._found, self._tensors = found, tensors
+        self._runs = (
+            (ByteRuns(self.copies), ByteRuns(tensors)) if all(map(is_run_of_bytes, tensors)) else None
+        )
+        self._seen = TensorSlots(self.slots)
 
     def restore(self, only: Collection[int] | None = None) -> None:
         """`only` has the ids of the dicts to restore."""

@@ -30,6 +30,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 @functools.cache
 def install() -> None:
+    _torch.show_tensor_layout()
     register_optimizer_step_pre_hook(_untraced(_before_optimizer))
     register_optimizer_step_post_hook(_untraced(_after_optimizer))
     scaler = torch.amp.GradScaler

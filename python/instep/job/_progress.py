@@ -15,6 +15,8 @@ from instep.job._team import Link, tell
 if TYPE_CHECKING:
     from instep.resuming._custody import Custody
 
+_CPU = torch.device("cpu")
+
 
 class Progress:
     custody: "Custody | None" = None  # where neither a supervisor nor a folder could take the state
@@ -82,7 +84,7 @@ class Progress:
 
     def count_step(self) -> None:
         self.entry_copy = None
-        if (device := self.state.device).type != "cpu" and self.custody:
+        if (device := self.state.device) != _CPU and self.custody:
             module = torch.get_device_module(device)
             self.updated = self.updated or module.Event()
             self.updated.record(module.current_stream(device))

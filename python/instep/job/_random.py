@@ -1,7 +1,7 @@
 """The global random state of Python, NumPy and torch, on this rank's device too.
 
-A step needs it three times, and asking Python or NumPy takes tens of microseconds. So their memory is
-compared with what it was, and they are asked only when it has changed.
+A step needs it three times, and asking takes up to tens of microseconds. So each generator's memory is
+compared with what it was, and it is asked only when that has changed.
 """
 
 import array
@@ -13,10 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from instep._core import cpu_generator_memory
+
 _PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
 _PYTHON_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
 _PYTHON_MEMORY = (ctypes.c_char * _PYTHON_BYTES).from_address(id(_PYTHON) + object.__basicsize__)
 _Mersenne = ctypes.c_char * (625 * 4)
+_CPU = torch.device("cpu")
 
 
 class _Known:
@@ -28,7 +31,7 @@ class _Known:
     state = b""
 
 
-_python, _numpy = _Known(), _Known()
+_python, _numpy, _cpu = _Known(), _Known(), _Known()
 
 
 class RandomState(NamedTuple):
@@ -40,11 +43,15 @@ class RandomState(NamedTuple):
     device: bytes
 
 
+_last = RandomState(b"", b"", b"", b"")
+
+
 def capture(device: torch.device) -> RandomState:
-    on_device = (
-        b"" if device.type == "cpu" else bytes_of(torch.get_device_module(device).get_rng_state(device))
-    )
-    return RandomState(_of_python(), _of_numpy(), bytes_of(torch.default_generator.get_state()), on_device)
+    global _last
+    on_device = b"" if device == _CPU else bytes_of(torch.get_device_module(device).get_rng_state(device))
+    if (state := (_of_python(), _of_numpy(), _of_torch(), on_device)) != (last := _last):
+        _last = last = RandomState(*state)
+    return last
 
 
 def restore(state: RandomState, device: torch.device) -> None:
@@ -89,6 +96,12 @@ def _without_arrays(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_arrays(item) for key, item in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _of_torch() -> bytes:
+    if (seen := cpu_generator_memory()) is None or seen != _cpu.seen:
+        _cpu.seen, _cpu.state = seen, bytes_of(torch.default_generator.get_state())
+    return _cpu.state
 
 
 def _of_python() -> bytes:

@@ -1,10 +1,14 @@
 """What a lost step puts back."""
 
+import operator
 from typing import Any
 
 from instep.job import _random, _torch
 from instep.job._copies import Contents, Tensors
 from instep.job._state import State
+
+_training_of = operator.attrgetter("training")
+_sync_flags_of = operator.attrgetter("require_forward_param_sync", "require_backward_grad_sync")
 
 
 class Snapshot:
@@ -19,20 +23,20 @@ class Snapshot:
     def take(self) -> None:
         state = self._state
         self.random = _random.capture(state.device)
-        self.buffers.save()
-        self._scalers.save()
+        if state.buffers:
+            self.buffers.save()
+        if state.scalers:
+            self._scalers.save()
         self._contents = contents = Contents()
-        self._state_dicts = _save_state_dicts(state.small, contents)
+        self._state_dicts = _save_state_dicts(state.small, contents) if state.small else []
         for plain in state.dicts:
             contents.save(plain)
         for optimizer in state.optimizers:
             for group in optimizer.param_groups:
-                contents.save(group, shallow_key="params")
-        self._training = [module.training for module in state.modules]
-        self._sync_flags = [
-            (it.require_forward_param_sync, it.require_backward_grad_sync) for it in state.ddps
-        ]
-        self.graphs_to_learn = [_torch.graph_to_learn(ddp) for ddp in state.ddps]
+                contents.save_group(group)
+        self._training = list(map(_training_of, state.modules))
+        self._sync_flags = list(map(_sync_flags_of, state.ddps))
+        self.graphs_to_learn = list(map(_torch.graph_to_learn, state.ddps))
 
     def restore(self) -> None:
         """All but the random state. It can be done again."""

@@ -97,8 +97,12 @@ class State:
 
     def shared_rates(self) -> list[float]:
         """The learning rates that must be the same on all ranks, except those that a device holds."""
-        rates = [group.get("lr") for optimizer in self._replicated for group in optimizer.param_groups]
-        return [float(rate) for rate in rates if isinstance(rate, float) or getattr(rate, "is_cpu", False)]
+        return [
+            float(rate)
+            for optimizer in self._replicated
+            for group in optimizer.param_groups
+            if isinstance(rate := group.get("lr"), float) or getattr(rate, "is_cpu", False)
+        ]
 
     def large_dicts(self) -> list[str]:
         return [name for name, plain in self.named(self.dicts) if size_of(plain) > SMALL_BYTES]

@@ -11,6 +11,8 @@ from torch._C import _distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from instep import _core
+
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 copy_all = torch._foreach_copy_
 # Autograd numbers its nodes in the order in which a thread makes them.
@@ -19,6 +21,11 @@ BEFORE_FORWARD = "_pre_forward"
 SCALER_TENSORS = ("_scale", "_growth_tracker")
 
 Gradients = tuple[torch.Tensor | None, ...]
+
+
+def show_tensor_layout() -> None:
+    sample = torch.default_generator.get_state()
+    _core.learn_tensor_layout(torch._C.TensorBase, sample, sample._cdata)
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:

@@ -1,18 +1,16 @@
 """A rank's own buffers, as runs of bytes that can be copied to its shelf in every step."""
 
-import operator
 import pickle
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
+from instep._core import ByteRuns, TensorSlots
 from instep.job import _fillers, _torch
-from instep.job._copies import put_back, reader_of
+from instep.job._copies import is_run_of_bytes, put_back
 from instep.job._state import SMALL_BYTES, State
 from instep.resuming._entries import plain_key
-
-_nbytes = operator.attrgetter("nbytes")
 
 
 class Buffers:
@@ -32,27 +30,21 @@ class Buffers:
                         self._slots[key] = holder, name
                         if id(holder) not in trained:
                             self._untrained.add(key)
-        self._read = reader_of(list(self._slots.values()))
-        self._describe(self._read())
+        self._describe()
 
     @property
     def size(self) -> int:
-        return sum(self._known_places[1])
+        return sum(tensor.nbytes for tensor in self._present)
 
-    def gather(self) -> tuple[list[int], list[int]]:
-        """The addresses and sizes of the bytes that `layout` describes. They hold until the next call."""
-        if not self._slots:
-            return [], []
-        found = self._read()
-        if not all(map(operator.is_, found, self._found)) or self._places() != self._known_places:
-            self._describe(found)
-        if self._on_cpu:
-            return self._known_places
+    def gather(self) -> ByteRuns:
+        """The bytes that `layout` describes. They hold until the program runs again."""
+        if not self._seen.unchanged():
+            self._describe()
+        if self._runs is not None:
+            return self._runs
         pairs = zip(self._present, self._views, strict=True)
-        self._flat = torch.cat(
-            [self._as_bytes(tensor) if view is None else view for tensor, view in pairs]
-        ).cpu()
-        return [self._flat.data_ptr()], [self._flat.nbytes]
+        flat = torch.cat([self._as_bytes(tensor) if view is None else view for tensor, view in pairs])
+        return ByteRuns([flat.cpu()])
 
     def load(self, saved: dict[str, dict[str, torch.Tensor]]) -> None:
         for (entry, key), (holder, name) in self._slots.items():
@@ -62,28 +54,21 @@ class Buffers:
                 else:
                     put_back(holder[name], values)
 
-    def _places(self) -> tuple[list[int], list[int]]:
-        return list(map(torch.Tensor.data_ptr, self._present)), list(map(_nbytes, self._present))
-
     def _as_bytes(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to(self._device).contiguous().view(-1).view(torch.uint8)
 
-    def _describe(self, found: list[Any]) -> None:
-        self._found = found
-        present = {
-            key: it for key, it in zip(self._slots, found, strict=True) if it is not None and _is_dense(it)
-        }
+    def _describe(self) -> None:
+        found = {key: holder.get(name) for key, (holder, name) in self._slots.items()}
+        present = {key: it for key, it in found.items() if it is not None and _is_dense(it)}
         self._present = list(present.values())
-        self._known_places = self._places()
-        self._on_cpu = all(it.is_cpu and it.is_contiguous() for it in self._present)
+        self._runs = ByteRuns(self._present) if all(map(is_run_of_bytes, self._present)) else None
         self._views = [
-            self._as_bytes(it)
-            if not self._on_cpu and it.device == self._device and it.is_contiguous()
-            else None
-            for it in self._present
+            self._as_bytes(it) if it.device == self._device and it.is_contiguous() else None
+            for it in (self._present if self._runs is None else ())
         ]
         layout = [(key, it.dtype, it.shape, it.nbytes, key in self._untrained) for key, it in present.items()]
         self.layout = pickle.dumps(layout)
+        self._seen = TensorSlots(list(self._slots.values()))
 
 
 def unpack(parts: list[bytes], *, trained_only: bool) -> dict[str, dict[str, torch.Tensor]]:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from instep._core import make_resident
 from instep.job import _torch
-from instep.job._copies import put_back
-from instep.job._state import State
+from instep.job._copies import is_run_of_bytes, put_back
+from instep.job._state import SMALL_BYTES, State
 
 _NAMES_SHOWN = 4
 
@@ -77,6 +78,8 @@ def load(state: State, entry: Any, saved: Any) -> None:
         own = entry.state_dict()
         keyed: Any = OrderedDict((key, saved[plain_key(entry, key)]) for key in own)
         keyed._metadata = getattr(own, "_metadata", None)
+        for value in filter(_is_large, own.values()):
+            make_resident(value.data_ptr(), value.nbytes)
         entry.load_state_dict(keyed)
     elif any(entry is plain for plain in state.dicts):
         _load_dict(entry, cloned(saved))
@@ -86,7 +89,15 @@ def load(state: State, entry: Any, saved: Any) -> None:
         entry.load_state_dict(cloned(saved))
 
 
+def _is_large(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and is_run_of_bytes(value) and value.nbytes > SMALL_BYTES
+
+
 def cloned(value: Any) -> Any:
+    if _is_large(value):
+        fresh = torch.empty_like(value)
+        make_resident(fresh.data_ptr(), fresh.nbytes)
+        return fresh.copy_(value.detach())
     if isinstance(value, torch.Tensor):
         # A shard is never in the file, and a second one might not fit on its device.
         return value if _torch.is_sharded(value) else value.detach().clone()

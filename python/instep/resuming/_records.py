@@ -4,6 +4,7 @@ import contextlib
 import copyreg
 import ctypes
 import io
+import operator
 import os
 import pickle
 import weakref
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 # A record's parts. The random state has four, and the buffers take the rest.
 _SHARED, _OWN, _LOOP_START, _DICTS, _LOADERS, _RANDOM, _BUFFERS = 0, 1, 2, 3, 4, 5, 9
+
+_forward_sync_of = operator.attrgetter("require_forward_param_sync")
 
 
 class Recorder:
@@ -78,26 +81,26 @@ class Recorder:
         own = tuple(self._next_place), job.metrics.totals, recorded, job.wants_to_stop, turn.real
         self._put(self.point, True, b"", own, self._moving_parts())
 
-    def _moving_parts(self) -> list[bytes]:
+    def _moving_parts(self) -> tuple[bytes, ...]:
         loaders = self._loaders and self._dumps({name: it.state_dict() for name, it in self._loaders})
-        return [loaders or b"", *_random.capture(self._job.state.device)]
+        return loaders or b"", *_random.capture(self._job.state.device)
 
-    def _put_point(self, point: int, place: Place, moving: list[bytes], *, cut_short: bool) -> None:
+    def _put_point(self, point: int, place: Place, moving: tuple[bytes, ...], *, cut_short: bool) -> None:
         job = self._job
         shared = (
             (job.epoch, job.outer_loops, place.loop, job.stopped, cut_short),
-            {name: entry.state_dict() for name, entry in self._small},
+            {name: entry.state_dict() for name, entry in self._small} if self._small else {},
             {name: [group | {"params": None} for group in it.param_groups] for name, it in self._optimizers},
-            [ddp.require_forward_param_sync for ddp in job.state.ddps],
+            list(map(_forward_sync_of, job.state.ddps)),
         )
         own = tuple(place), job.metrics.totals, (), job.wants_to_stop, job.unmended
         self._put(point, False, self._dumps(shared), own, moving)
 
-    def _put(self, point: int, at_vote: bool, shared: bytes, own: object, moving: list[bytes]) -> None:
+    def _put(self, point: int, at_vote: bool, shared: bytes, own: object, moving: tuple[bytes, ...]) -> None:
         dicts = self._dumps({name: dict(it) for name, it in self._dicts}) if self._dicts else b""
-        addresses, sizes = self.buffers.gather()
-        parts = [shared, self._dumps(own), self.loop_start, dicts, *moving, self.buffers.layout]
-        self._shelf.put(point, self._job.step_count, at_vote, parts, addresses, sizes)
+        buffers = self.buffers.gather()
+        parts = shared, self._dumps(own), self.loop_start, dicts, *moving, self.buffers.layout
+        self._shelf.put(point, self._job.step_count, at_vote, parts, buffers)
 
     def _dumps(self, value: object) -> bytes:
         self._file.seek(0)

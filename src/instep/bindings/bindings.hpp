@@ -16,6 +16,7 @@ void bind_member(py::module_& module);
 void bind_recovery(py::module_& module);
 void bind_source(py::module_& module);
 void bind_supervisor(py::module_& module);
+void bind_tensor_slots(py::module_& module);
 
 // Paths and messages need not be UTF-8. Python passes them in as bytes, and gets them back as os.fsdecode
 // would.

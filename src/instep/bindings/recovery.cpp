@@ -1,9 +1,13 @@
 // What a Job needs to outlive its ranks.
 
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
 #include <csignal>
 #include <thread>
 
-#include "instep/bindings/bindings.hpp"
+#include "instep/bindings/tensor_slots.hpp"
 #include "instep/os/process.hpp"
 #include "instep/rank/member.hpp"
 #include "instep/step/shelf.hpp"
@@ -15,20 +19,32 @@ using journal::Offer;
 using rank::Member;
 using step::Shelf;
 
-// The parts are the byte strings, and then the memory at each address.
-void put(Shelf& shelf, step::Point point, std::uint64_t step_count, bool at_vote, const py::list& strings,
-         const std::vector<std::uintptr_t>& addresses, const std::vector<std::size_t>& sizes) {
-  std::vector<std::string_view> parts;
-  parts.reserve(strings.size() + addresses.size());
-  for (const py::handle string : strings) {
-    parts.push_back(string.cast<std::string_view>());
+// Most of a record's bytes are the very objects that the last one had, and need no copying.
+class PythonShelf {
+ public:
+  [[nodiscard]] int descriptor() const { return shelf_.descriptor(); }
+
+  void put(step::Point point, std::uint64_t step_count, bool at_vote, const py::tuple& strings,
+           const ByteRuns& buffers) {
+    py::tuple& last = last_.at(Shelf::place_for(point, at_vote));
+    std::uint64_t repeated = 0;
+    parts_.clear();
+    for (std::size_t index = 0; index < strings.size(); ++index) {
+      parts_.push_back(py::bytes(strings[index]));
+      if (index < std::min<std::size_t>(last.size(), 64) && strings[index].is(last[index])) {
+        repeated |= std::uint64_t{1} << index;
+      }
+    }
+    buffers.append_to(parts_);
+    shelf_.put(point, step_count, at_vote, parts_, repeated);
+    last = strings;
   }
-  for (std::size_t index = 0; index < addresses.size(); ++index) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): a tensor's address
-    parts.emplace_back(reinterpret_cast<const char*>(addresses[index]), sizes.at(index));
-  }
-  shelf.put(point, step_count, at_vote, parts);
-}
+
+ private:
+  Shelf shelf_;
+  std::array<py::tuple, Shelf::kPlaces> last_;
+  std::vector<std::string_view> parts_;
+};
 
 py::object parts_of(const step::OwnRecord& record) {
   py::list parts;
@@ -80,6 +96,15 @@ void on_verdict(Member& member, py::function action) {
   }).detach();
 }
 
+// For memory that is about to be filled. One call is cheaper than a fault for each page, which is what remains
+// on kernels before 5.14.
+void make_resident(std::uintptr_t address, std::size_t bytes) {
+  constexpr int kPopulateWrite = 23;
+  const std::size_t into_page = address % static_cast<std::size_t>(getpagesize());
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a tensor's address
+  madvise(reinterpret_cast<void*>(address - into_page), bytes + into_page, kPopulateWrite);
+}
+
 std::pair<journal::Reach, int> open_job(Member& member, std::string name, std::string advice) {
   auto [reached, copy] = member.open_job({std::move(name), std::move(advice)});
   return {reached, copy.release()};
@@ -106,10 +131,10 @@ void bind_recovery(py::module_& module) {
       .value("GIVE", Offer::Answer::give)
       .value("DONE", Offer::Answer::done);
   module.attr("FIRST_REACH") = journal::kFirstReach;
-  py::class_<Shelf>(module, "Shelf")
+  py::class_<PythonShelf>(module, "Shelf")
       .def(py::init<>())
-      .def_property_readonly("descriptor", &Shelf::descriptor)
-      .def("put", put);
+      .def_property_readonly("descriptor", &PythonShelf::descriptor)
+      .def("put", &PythonShelf::put);
   module.def("read_shelves", read_shelves)
       .def("join_circle", &Member::join_circle, WithoutGil())
       .def("open_job", open_job, WithoutGil())
@@ -117,6 +142,7 @@ void bind_recovery(py::module_& module) {
       .def("offer", offer, WithoutGil())
       .def("show_reach", &Member::show_reach)
       .def("on_verdict", on_verdict)
+      .def("make_resident", make_resident, WithoutGil())
       // Python lets only its main thread do this.
       .def("die_on_sigterm", [] { (void)std::signal(SIGTERM, SIG_DFL); });
 }

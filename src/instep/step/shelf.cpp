@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 namespace instep::step {
 namespace {
@@ -16,7 +17,7 @@ struct Place {
   Point point;
   std::uint64_t step_count, parts, offset, bytes, room;
 };
-using Places = std::array<Place, 3>;
+using Places = std::array<Place, Shelf::kPlaces>;
 constexpr std::size_t kVotePlace = 2;
 constexpr std::size_t kPage = 4096;
 
@@ -87,14 +88,19 @@ void Shelf::grow(std::size_t bytes) {
   size_ += bytes;
 }
 
-void Shelf::put(Point point, std::uint64_t step_count, bool at_vote,
-                std::span<const std::string_view> parts) {
-  const std::size_t index = at_vote ? kVotePlace : point % 2;
+std::size_t Shelf::place_for(Point point, bool at_vote) { return at_vote ? kVotePlace : point % 2; }
+
+void Shelf::put(Point point, std::uint64_t step_count, bool at_vote, std::span<const std::string_view> parts,
+                std::uint64_t repeated) {
+  const std::size_t index = place_for(point, at_vote);
   std::size_t bytes = parts.size() * sizeof(std::uint64_t);
   for (const std::string_view part : parts) {
     bytes += part.size();
   }
   Place place = (*reinterpret_cast<Places*>(data_))[index];
+  if (bytes > place.room || parts.size() != place.parts) {
+    repeated = 0;
+  }
   if (bytes > place.room) {
     place.offset = size_;
     place.room = (bytes + bytes / 2) / kPage * kPage + kPage;
@@ -105,10 +111,15 @@ void Shelf::put(Point point, std::uint64_t step_count, bool at_vote,
   // Both exchanges keep the record's bytes between them, for a reader and for a kill.
   version.fetch_add(1, std::memory_order_seq_cst);
   char* next = data_ + place.offset + parts.size() * sizeof(std::uint64_t);
-  for (std::size_t part = 0; part < parts.size(); ++part) {
-    const std::uint64_t length = parts[part].size();
-    std::memcpy(data_ + place.offset + part * sizeof(length), &length, sizeof(length));
-    next = std::ranges::copy(parts[part], next).out;
+  auto* lengths = reinterpret_cast<std::uint64_t*>(data_ + place.offset);
+  for (std::size_t part = 0; part < parts.size(); ++part, repeated >>= 1) {
+    if (std::exchange(lengths[part], parts[part].size()) != parts[part].size()) {
+      repeated = 0;  // the later ones move
+    }
+    if (repeated % 2 == 0) {
+      std::ranges::copy(parts[part], next);
+    }
+    next += parts[part].size();
   }
   shown = {place.version + 1, point, step_count, parts.size(), place.offset, bytes, place.room};
   version.fetch_add(1, std::memory_order_seq_cst);

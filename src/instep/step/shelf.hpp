@@ -26,13 +26,19 @@ struct OwnRecord {
 
 class Shelf {
  public:
+  static constexpr std::size_t kPlaces = 3;
+
   Shelf();
   Shelf(const Shelf&) = delete;
   Shelf& operator=(const Shelf&) = delete;
   ~Shelf();
 
   [[nodiscard]] int descriptor() const { return memory_.get(); }
-  void put(Point point, std::uint64_t step_count, bool at_vote, std::span<const std::string_view> parts);
+  // Which record a new one replaces.
+  static std::size_t place_for(Point point, bool at_vote);
+  // Bit N of `repeated` says that part N is the same as in the record that this one replaces.
+  void put(Point point, std::uint64_t step_count, bool at_vote, std::span<const std::string_view> parts,
+           std::uint64_t repeated = 0);
 
   // The whole records on any rank's shelf, which it may be writing to.
   static std::vector<OwnRecord> read(int descriptor);

@@ -1,8 +1,23 @@
 #include "instep/supervisor/vault.hpp"
 
 #include <algorithm>
+#include <system_error>
+
+#include "instep/supervisor/output/thread.hpp"
 
 namespace instep::supervisor {
+namespace {
+
+// Freeing a GiB takes a fifth of a second, which neither the event loop nor a rank should wait for.
+void close_in_background(os::Descriptor memory) {
+  try {
+    output::start_thread([closed = std::move(memory)] {}).detach();
+  } catch (const std::system_error&) {
+    // With no thread to be had, it has been closed here.
+  }
+}
+
+}  // namespace
 
 int Vault::failures_without_progress() const {
   const bool progress = std::ranges::any_of(
@@ -28,6 +43,9 @@ void Vault::next_attempt() {
 
 void Vault::deposit(Circle circle, const std::string& name, std::string path, os::Descriptor memory) {
   const std::lock_guard lock(copies_mutex_);
+  if (const auto old = copies_.find({circle, name}); old != copies_.end()) {
+    close_in_background(std::move(old->second.memory));
+  }
   if (memory) {
     copies_[{circle, name}] = {std::move(memory), std::move(path), attempt_};
   } else {
