@@ -1,6 +1,6 @@
 """The ranks of the recovery benchmark. Arguments: RESULTS.json SECONDS MIB_OF_STATE.
 
-Rank 1 kills itself once in each attempt. The first restart is left out, since it may wait for the warm parent.
+Rank 1 kills itself once in each attempt. The first restart may wait for the warm parent, and is left out.
 """
 
 import json

@@ -1,7 +1,8 @@
-"""The script for the figures of supervision. Arguments: RESULTS.json SECONDS FIGURE."""
+"""The script for the figures of supervision. Arguments: RESULTS.json SECONDS FIGURE [PIPE PIPE]."""
 
 import json
 import os
+import select
 import sys
 import time
 import timeit
@@ -14,10 +15,15 @@ from torch._C._distributed_c10d import FakeProcessGroup
 IDLE_SECONDS = 6  # long enough for instep to look at the idle ranks
 CALLS_TO_FILL_THE_JOURNAL = 50_000
 FURTHER_CALLS = 500_000
+SECONDS_FOR_A_TURN = 300  # the first may wait for the guard to be compiled
 
 
-def call_on_a_backend_that_does_nothing(seconds: float) -> dict[str, float]:
-    """What is left is Python, the dispatcher and, under instep, the guard."""
+def call_on_a_backend_that_does_nothing(seconds: float, own_turn: str, other_turn: str) -> dict[str, float]:
+    """What is left is Python, the dispatcher and, under instep, the guard.
+
+    The machine's speed drifts by more than the guard costs. So two launches take turns on one core, batch by
+    batch, and pass a byte through two pipes to say whose turn it is.
+    """
 
     def create(_store: dist.Store, rank: int, size: int, _timeout: object) -> FakeProcessGroup:
         return FakeProcessGroup._create_internal(rank, size, FakeProcessGroup.Options())
@@ -25,9 +31,17 @@ def call_on_a_backend_that_does_nothing(seconds: float) -> dict[str, float]:
     dist.Backend.register_backend("nothing", create, devices=["cpu"])
     dist.init_process_group("nothing")
     tensor, calls = torch.ones(1), 200
-    times = timeit.repeat(lambda: dist.all_reduce(tensor), number=calls, repeat=int(5 + 3000 * seconds))
-    # The figure is a small difference between two launches, and only the best batches are steady enough.
-    return {"call": min(times) / calls}
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    timer, times = timeit.Timer(lambda: dist.all_reduce(tensor)), {}
+    with open(own_turn, "r+b", buffering=0) as own, open(other_turn, "r+b", buffering=0) as other:
+        for batch in range(int(5 + 1000 * seconds)):
+            if not select.select([own], [], [], SECONDS_FOR_A_TURN)[0]:
+                raise TimeoutError("the other launch did not take its turn")
+            own.read(1)
+            timer.timeit(calls // 4)  # fills the caches again
+            times[f"batch {batch}"] = timer.timeit(calls) / calls
+            other.write(b".")
+    return times
 
 
 def field_of(pid: int, file: str, name: str) -> int:
@@ -104,14 +118,14 @@ def mismatch_and_carry_on(results: str) -> None:
         time.sleep(60 * dist.get_rank())
 
 
-def main(results: str, seconds: str, figure: str) -> None:
+def main(results: str, seconds: str, figure: str, *pipes: str) -> None:
     if figure == "mismatch":
         mismatch_and_carry_on(results)
         return
     measured = {
         "idle": supervisor_while_ranks_rest,
         "growth": growth_over_a_long_job,
-        "call": lambda: call_on_a_backend_that_does_nothing(float(seconds)),
+        "call": lambda: call_on_a_backend_that_does_nothing(float(seconds), *pipes),
         "step": lambda: ddp_step_on_a_gpu(float(seconds)),
     }[figure]()
     if os.environ["RANK"] == "0":

@@ -1,10 +1,13 @@
 """What the guard and the supervisor cost, and how soon a verdict comes."""
 
 import json
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from commands import BenchError, output_of
@@ -13,6 +16,18 @@ from report import Ceiling
 
 TITLE = "The guard and the supervisor"
 _SCRIPT = "supervised_ranks.py"
+
+
+def _seconds_added_to_a_call(seconds: float) -> float:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        first, second = f"{folder}/first", f"{folder}/second"
+        os.mkfifo(first)
+        os.mkfifo(second)
+        with open(first, "r+b", buffering=0) as turn, open(second, "r+b", buffering=0):
+            turn.write(b".")
+            stock = pool.submit(launch, "Gloo", 1, ["call", first, second], seconds, _SCRIPT)
+            guarded = launch("instep", 1, ["call", second, first], seconds, _SCRIPT)
+            return statistics.median(guarded[batch] - took for batch, took in stock.result().items())
 
 
 def _seconds_to_verdict_and_to_end() -> tuple[float, float]:
@@ -51,8 +66,7 @@ def measure(launches: int, seconds: float) -> list[Ceiling]:
     memory = Ceiling("an idle supervisor's memory, with its keeper's", "MiB", [], 60)
     growth = Ceiling("its growth, with the journals, over half a million calls", "MiB", [], 1)
     for _ in range(launches):
-        stock, guarded = (launch(name, 1, ["call"], seconds, _SCRIPT)["call"] for name in ("Gloo", "instep"))
-        call.ours.append((guarded - stock) * 1e6)
+        call.ours.append(_seconds_added_to_a_call(seconds) * 1e6)
         for row, value in zip((verdict, gone), _seconds_to_verdict_and_to_end(), strict=True):
             row.ours.append(value)
         idle = launch("instep", 2, ["idle"], seconds, _SCRIPT)
