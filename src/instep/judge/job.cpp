@@ -51,13 +51,16 @@ void excuse_ranks_that_drain(const Scene& scene, std::vector<Need>& needs) {
 
 bool stalls_step(const Scene& scene, const Need& need, const Policy& policy, Rank rank) {
   const RankFacts* facts = scene.facts(rank);
-  if (!policy.step_timeout || policy.stall_timeout || facts == nullptr || need.entry == nullptr) {
+  if (!policy.step_timeout || policy.stall_timeout || facts == nullptr) {
     return false;
   }
-  const journal::Record& record = need.entry->record;
-  return (record.in_step || is_agreement(*need.entry) || record.call.op == Op::job_batch) &&
-         scene.now - std::max({need.since, facts->last_debugged, facts->last_progress}) >=
-             *policy.step_timeout;
+  // A call that all have made is no longer known, and only a stopped rank is sure to hold it up.
+  const Entry* call = need.entry;
+  const bool of_step =
+      call == nullptr ? need.asleep && facts->stopped
+                      : call->record.in_step || is_agreement(*call) || call->record.call.op == Op::job_batch;
+  return of_step && scene.now - std::max({need.since, facts->last_debugged, facts->last_progress}) >=
+                        *policy.step_timeout;
 }
 
 std::string hint_for_job(const Scene& scene, const Verdict& verdict) {

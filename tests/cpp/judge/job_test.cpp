@@ -61,6 +61,17 @@ TEST(Job, ARankThatKeepsAStepWaitingHasStalledAfterTheStepTimeout) {
   }
 }
 
+TEST(Job, ARankStoppedInTheMiddleOfDdpsCallHasStalledAfterTheStepTimeout) {
+  Scenario job(2);
+  job.policy = {.step_timeout = 60s};
+  job.play("0,1 all_reduce float32[9] async gradients=1 in_step; 0 works; +1s; 0 idles");
+  job.facts[0].threads[0].blocked = true;
+  job.facts[0].threads[0].stack[0].function = "_engine_run_backward";
+  job.facts[1].stopped = true;
+  EXPECT_EQ(job.play("+50s"), "notice of stalled, rank 1");
+  EXPECT_EQ(job.play("+11s"), "stalled, rank 1");
+}
+
 TEST(Job, TheStepTimeoutCountsTimeWithoutProgress) {
   const std::string script = "0 agreement in=1; 1 works; +20min; 1 idles;";
   EXPECT_EQ(play_with({.step_timeout = 60s}, script + "+59s"), "notice of stalled, rank 1");
