@@ -60,6 +60,27 @@ TEST(Shelf, ARecordThatOutgrowsItsPlaceLeavesTheOthersAlone) {
   EXPECT_TRUE(contents(shelf) == (Texts{"point 2: b", "point 3: " + large + " end", "vote 2: c"}));
 }
 
+TEST(Shelf, APartThatIsRepeatedIsNotWrittenAgain) {
+  Shelf shelf;
+  put_parts(shelf, 1, false, {"aa", "bb", "cc"});
+  shelf.put(3, 1, false, std::vector<std::string_view>{"xx", "??", "zz"}, 0b010);
+  EXPECT_EQ(contents(shelf), Texts{"point 3: xx bb zz"});
+}
+
+TEST(Shelf, ARepeatedPartIsWrittenWhenItHasToMove) {
+  const std::string large(1 << 20, 'L');
+  for (const Texts& next :
+       {Texts{"a", "bb"}, Texts{"aa", "bb", "cc"}, Texts{"aa", "bb", large}, Texts{large, "bb"}}) {
+    Shelf shelf;
+    Shelf fresh;
+    const std::vector<std::string_view> parts(next.begin(), next.end());
+    put_parts(shelf, 1, false, {"aa", "bb"});
+    shelf.put(3, 1, false, parts, 0b010);
+    put_parts(fresh, 3, false, parts);
+    EXPECT_TRUE(contents(shelf) == contents(fresh)) << parts.size() << " parts";
+  }
+}
+
 TEST(Shelf, RecordsThatGrowInEveryStepTakeRoomInProportionToTheLast) {
   Shelf shelf;
   std::string part;
