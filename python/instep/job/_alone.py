@@ -99,6 +99,7 @@ def _noting_weights(job: Progress) -> Iterator[None]:
     """The function may swap other weights in for a while, which a donor must not give."""
     job.sample_before_once = _checks.sample_of(job.state) if job.custody else None
     try:
+        job.require_no_hand_over()
         yield
     finally:
         job.sample_before_once = None

@@ -11,6 +11,8 @@ from instep._core import ByteRuns, TensorSlots
 from instep.job import _torch
 
 ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+# The keys in an optimizer's group whose values grow with the model.
+PER_PARAMETER = frozenset({"params", "param_names"})
 
 # A dict, and the key under which it holds a tensor or None.
 Slot = tuple[dict[str, Any], str]
@@ -30,6 +32,13 @@ def size_of(value: Any) -> int:
     return int(value.nbytes) if is_array(value) else 8
 
 
+def identity_of(tensor: torch.Tensor) -> object:
+    """The same for a tensor and its `detach()`."""
+    if tensor.layout != torch.strided or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 class Contents:
     """Of containers, tensors and arrays, however they are nested. Other objects are left as they are."""
 
@@ -37,10 +46,10 @@ class Contents:
         self._saved: dict[int, tuple[Any, Any]] = {}
 
     def save_group(self, group: dict[str, Any]) -> None:
-        """An optimizer's. Of its parameters it keeps only the reference."""
+        """An optimizer's. Of its long lists it keeps only the reference."""
         self._saved[id(group)] = group, dict(group)
         for key, item in group.items():
-            if type(item) not in ATOMS and key != "params":
+            if type(item) not in ATOMS and key not in PER_PARAMETER:
                 self.save(item)
 
     def save(self, value: Any) -> None:
@@ -62,6 +71,9 @@ class Contents:
         for item in items:
             if type(item) not in ATOMS:
                 self.save(item)
+
+    def copies_by_identity(self) -> dict[object, torch.Tensor]:
+        return {identity_of(it): copy for it, copy in self._saved.values() if isinstance(it, torch.Tensor)}
 
     def restore(self) -> None:
         for value, saved in self._saved.values():

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 
-from instep._core import JobCall, Plan, PlanKind, Refused, Skips
+from instep._core import ECHO_PREFIX, JobCall, Plan, PlanKind, Refused, Skips
 from instep.job import _hooks, _torch
 from instep.job._checks import ParameterWatch
 from instep.job._metrics import Metrics
@@ -76,6 +77,10 @@ class Progress:
         if _hooks.here.alone and not self.made_alone:
             raise Refused(f"{what} needs all ranks, so it cannot be inside job.once or job.evaluate")
         self.link.make_ready()
+
+    def require_no_hand_over(self) -> None:
+        if self.frozen:
+            raise dist.DistBackendError(f"{ECHO_PREFIX}this Job has ended in a hand-over")
 
     @property
     def signal(self) -> int:

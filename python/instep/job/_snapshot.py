@@ -58,7 +58,7 @@ class EntryCopy:
     """The rest of the state, for `undo=True`."""
 
     def __init__(self, state: State) -> None:
-        self._contents = contents = Contents()
+        self.contents = contents = Contents()
         contents.save(tuple(state.parameters))
         for optimizer in state.optimizers:
             contents.save(getattr(optimizer, "state", None))
@@ -68,7 +68,7 @@ class EntryCopy:
         self._training = [(module, module.training) for module in state.submodules]
 
     def restore(self) -> None:
-        _load_state_dicts(self._state_dicts, self._contents)
+        _load_state_dicts(self._state_dicts, self.contents)
         for parameter, frozen in self._frozen:
             parameter.requires_grad_(not frozen)
         for module, training in self._training:

@@ -50,6 +50,11 @@ class State:
         shared = _replicated_parameters(self.ddps)
         return [it for parameters in self.optimized for it in parameters if id(it) not in shared]
 
+    def loose_parameters(self) -> list[torch.Tensor]:
+        """Those that an optimizer trains and no module holds, such as a learned temperature."""
+        held = {id(it) for module in self.modules for it in module.parameters()}
+        return [it for it in self.parameters if id(it) not in held and not _torch.is_sharded(it)]
+
     def refresh(self, *, first: bool = False) -> None:
         """Looks at the insides again, which the program may have changed."""
         self.submodules = _distinct(inner for module in self.modules for inner in module.modules())

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from instep._core import ECHO_PREFIX, Fault, Refused
+from instep._core import Fault, Refused
 from instep.job import _failures, _fillers, _hooks, _recovery, _torch
 from instep.job._checks import GradientWatch, is_thorough
 from instep.job._failures import Lost
@@ -210,7 +210,7 @@ class Step:
         was_updating, job.updating = job.updating, True
         if job.frozen:
             job.updating = was_updating
-            raise dist.DistBackendError(f"{ECHO_PREFIX}this Job has ended in a hand-over")
+            job.require_no_hand_over()
 
     def _agree(self, *, block_ended: bool) -> None:
         if self._agreed:

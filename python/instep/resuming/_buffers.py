@@ -43,7 +43,9 @@ class Buffers:
         if self._runs is not None:
             return self._runs
         pairs = zip(self._present, self._views, strict=True)
-        flat = torch.cat([self._as_bytes(tensor) if view is None else view for tensor, view in pairs])
+        flat = torch.cat(
+            [as_bytes(tensor.to(self._device)) if view is None else view for tensor, view in pairs]
+        )
         return ByteRuns([flat.cpu()])
 
     def load(self, saved: dict[str, dict[str, torch.Tensor]]) -> None:
@@ -54,21 +56,22 @@ class Buffers:
                 else:
                     put_back(holder[name], values)
 
-    def _as_bytes(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().to(self._device).contiguous().view(-1).view(torch.uint8)
-
     def _describe(self) -> None:
         found = {key: holder.get(name) for key, (holder, name) in self._slots.items()}
         present = {key: it for key, it in found.items() if it is not None and _is_dense(it)}
         self._present = list(present.values())
         self._runs = ByteRuns(self._present) if all(map(is_run_of_bytes, self._present)) else None
         self._views = [
-            self._as_bytes(it) if it.device == self._device and it.is_contiguous() else None
+            as_bytes(it) if it.device == self._device and _has_view_of_bytes(it) else None
             for it in (self._present if self._runs is None else ())
         ]
         layout = [(key, it.dtype, it.shape, it.nbytes, key in self._untrained) for key, it in present.items()]
         self.layout = pickle.dumps(layout)
         self._seen = TensorSlots(list(self._slots.values()))
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 
 def unpack(parts: list[bytes], *, trained_only: bool) -> dict[str, dict[str, torch.Tensor]]:
@@ -83,6 +86,10 @@ def unpack(parts: list[bytes], *, trained_only: bool) -> dict[str, dict[str, tor
             )
         start += size
     return buffers
+
+
+def _has_view_of_bytes(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _is_dense(buffer: torch.Tensor) -> bool:

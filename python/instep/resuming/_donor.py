@@ -17,10 +17,11 @@ from instep._core import FIRST_REACH, Member, OfferAnswer, OfferStage
 from instep.job import _checks, _failures, _hooks
 from instep.job._team import tell
 from instep.rank import _boot, _link
-from instep.resuming import _copies
+from instep.resuming import _copies, _plain
 
 if TYPE_CHECKING:
     from instep.job._progress import Progress
+    from instep.resuming._checkpoint import Checkpoint
     from instep.resuming._custody import Custody
     from instep.resuming._saver import Saver
 
@@ -211,11 +212,29 @@ def _has_other_weights(job: "Progress") -> bool:
     return before is not None and before != _checks.sample_of(job.state)
 
 
+def _steady_checkpoint(custody: "Custody") -> "Checkpoint | None":
+    """The main thread may still be running, and must not change its tensors while they are written."""
+    job = custody.job
+    if job.updating and (entry_copy := job.entry_copy):
+        entry_copy.restore()
+        found = custody.assemble()
+        return found and _plain.with_copies(found, entry_copy.contents.copies_by_identity())
+    while job.sample_before_once is not None:
+        _wait_while(lambda: _has_other_weights(job), _SECONDS_TO_UPDATE)
+        if _has_other_weights(job):
+            return None
+        before, found = job.sample_before_once, custody.assemble()
+        copied: Checkpoint | None = found and _plain.copied_to_cpu(found)
+        if before == _checks.sample_of(job.state):
+            return copied
+    return custody.assemble()
+
+
 def _give(custodies: list["Custody"]) -> bool:
     try:
         for custody in custodies:
             with _side_stream(custody.job.state.device):
-                checkpoint = custody.assemble()
+                checkpoint = _steady_checkpoint(custody)
                 if checkpoint is None or not _copies.give(custody, checkpoint, reach_if_only(custody)):
                     return False
             note_sealed(custody)

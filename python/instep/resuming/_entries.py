@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from instep._core import make_resident
 from instep.job import _torch
-from instep.job._copies import is_run_of_bytes, put_back
+from instep.job._copies import PER_PARAMETER, is_run_of_bytes, put_back
 from instep.job._state import SMALL_BYTES, State
 
 _NAMES_SHOWN = 4
@@ -149,5 +149,5 @@ def load_settings(optimizer: Any, settings: list[dict[str, Any]]) -> None:
         for key, value in cloned(saved).items():
             if isinstance(group.get(key), torch.Tensor):
                 put_back(group[key], torch.as_tensor(value))
-            elif key != "params":
+            elif key not in PER_PARAMETER:
                 group[key] = value

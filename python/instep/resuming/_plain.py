@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from instep._core import Refused
-from instep.job._copies import ATOMS
+from instep.job._copies import ATOMS, identity_of
 from instep.job._team import tell
 
 _DICTS = (dict, OrderedDict, Counter)
@@ -49,17 +49,15 @@ def copied_to_cpu(value: Any) -> Any:
     copies: dict[object, torch.Tensor] = {}
 
     def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-        dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-        key = (
-            (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-            if dense
-            else id(tensor)
-        )
-        if key not in copies:
+        if (key := identity_of(tensor)) not in copies:
             copies[key] = tensor.detach().to("cpu", copy=True)
         return copies[key]
 
     return _mapped(value, "", copy_of, None)
+
+
+def with_copies(value: Any, copies: dict[object, torch.Tensor]) -> Any:
+    return _mapped(value, "", lambda tensor: copies.get(identity_of(tensor), tensor), None)
 
 
 def _mapped(

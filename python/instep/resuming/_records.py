@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from instep._core import ECHO_PREFIX, JobCall, Shelf, read_shelves
 from instep.job import _random
+from instep.job._copies import PER_PARAMETER
 from instep.job._metrics import Metrics, Records
 from instep.resuming import _buffers
 from instep.resuming._place import Place
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # A record's parts. The random state has four, and the buffers take the rest.
 _SHARED, _OWN, _LOOP_START, _DICTS, _LOADERS, _RANDOM, _BUFFERS = 0, 1, 2, 3, 4, 5, 9
 
+_NO_LISTS = dict.fromkeys(PER_PARAMETER)
 _forward_sync_of = operator.attrgetter("require_forward_param_sync")
 
 
@@ -90,7 +92,7 @@ class Recorder:
         shared = (
             (job.epoch, job.outer_loops, place.loop, job.stopped, cut_short),
             {name: entry.state_dict() for name, entry in self._small} if self._small else {},
-            {name: [group | {"params": None} for group in it.param_groups] for name, it in self._optimizers},
+            {name: [group | _NO_LISTS for group in it.param_groups] for name, it in self._optimizers},
             list(map(_forward_sync_of, job.state.ddps)),
         )
         own = tuple(place), job.metrics.totals, (), job.wants_to_stop, job.unmended
@@ -208,7 +210,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """Far quicker than torch's own way, for the few numbers that small state has."""
     if tensor.layout != torch.strided or tensor.is_quantized:
         return tensor.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    flat = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    flat = _buffers.as_bytes(tensor.cpu())
     return _rebuild_tensor, (
         ctypes.string_at(flat.data_ptr(), flat.numel()),
         tensor.dtype,

@@ -96,8 +96,8 @@ void on_verdict(Member& member, py::function action) {
   }).detach();
 }
 
-// For memory that is about to be filled. One call is cheaper than a fault for each page, which is what remains
-// on kernels before 5.14.
+// For memory that is about to be filled. One call is cheaper than a fault for each page, which is what
+// remains on kernels before 5.14.
 void make_resident(std::uintptr_t address, std::size_t bytes) {
   constexpr int kPopulateWrite = 23;
   const std::size_t into_page = address % static_cast<std::size_t>(getpagesize());
