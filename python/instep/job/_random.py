@@ -15,9 +15,15 @@ import torch
 
 from instep._core import cpu_generator_memory
 
+
+def _fields_of(instance: object, kind: type) -> Any:
+    """The memory of an instance of a type that is written in C, without its reference count."""
+    start = object.__basicsize__
+    return (ctypes.c_char * (kind.__basicsize__ - start)).from_address(id(instance) + start)
+
+
 _PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_PYTHON_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
-_PYTHON_MEMORY = (ctypes.c_char * _PYTHON_BYTES).from_address(id(_PYTHON) + object.__basicsize__)
+_PYTHON_MEMORY = _fields_of(_PYTHON, random.Random.__mro__[1])
 _Mersenne = ctypes.c_char * (625 * 4)
 _CPU = torch.device("cpu")
 
@@ -116,11 +122,13 @@ def _of_numpy() -> bytes:
         return b""
     if (generator := numpy.get_bit_generator()) is not _numpy.generator:
         usual = type(generator) is numpy.MT19937
-        _numpy.memory = _Mersenne.from_address(generator.ctypes.state_address) if usual else None
+        # The second holds a spare normal number, which is drawn with no change to the first.
+        _numpy.memory = usual and (
+            _Mersenne.from_address(generator.ctypes.state_address),
+            _fields_of(numpy.get_state.__self__, numpy.RandomState),
+        )
         _numpy.generator = generator
-    seen = None if _numpy.memory is None else _numpy.memory.raw
+    seen = (_numpy.memory[0].raw, _numpy.memory[1].raw) if _numpy.memory else None
     if seen is None or seen != _numpy.seen:
-        state = numpy.get_state(legacy=False)
-        # A spare normal number can be drawn with no change to that memory.
-        _numpy.seen, _numpy.state = None if state["has_gauss"] else seen, pickle.dumps(state)
+        _numpy.seen, _numpy.state = seen, pickle.dumps(numpy.get_state(legacy=False))
     return _numpy.state

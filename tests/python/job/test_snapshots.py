@@ -67,9 +67,12 @@ def test_buffers_come_back_as_they_were_after_their_last_change(run):
 def test_random_state_is_captured_after_every_kind_of_draw(run):
     def wrong_draws():
         cpu, order, wrong = torch.device("cpu"), random.Random(1), []
+        numpy.random.seed(1)
         for index in order.choices(range(len(DRAWS)), k=300):
             state, drawn = _random.capture(cpu), DRAWS[index]()
+            _random.capture(cpu)  # as at a vote
             _random.restore(state, cpu)
+            _random.restore(_random.capture(cpu), cpu)
             if DRAWS[index]() != drawn:
                 wrong.append(index)
         return wrong
