@@ -14,8 +14,10 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict) # it misjudges `"text" + std::string`
 endif()
+# Jumps through the linker's tables are dear in a guarded call, since torch leaves the caches cold.
+add_compile_options(-fno-semantic-interposition -fno-plt)
 # A fused multiply-add would make a result depend on the kernel that computed it.
-add_compile_options(-ffp-contract=off -fno-semantic-interposition)
+add_compile_options(-ffp-contract=off)
 find_package(Threads REQUIRED)
 
 function(compile_together target)
@@ -56,6 +58,7 @@ if(SKBUILD)
   add_library(instep SHARED ${layer_objects})
   target_include_directories(instep PUBLIC src)
   target_link_libraries(instep PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_options(instep PRIVATE LINKER:-Bsymbolic-functions)
 
   set(PYBIND11_FINDPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)

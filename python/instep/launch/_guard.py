@@ -15,7 +15,7 @@ from instep.launch._messages import LaunchError, say
 from instep.launch._plan import Guard
 from instep.launch._torch import Torch, find_torch, require_headers
 
-_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-pthread")
+_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-pthread")
 
 
 def ensure_guard() -> Guard:
