@@ -150,21 +150,33 @@ std::vector<Request> one_of_each() {
           AskReuse{GroupId{5}},
           NewGroup{"name", {3, 1, 2}, 60000},
           AskRoute{GroupId{9}},
-          Raised{Raised::Cause::echo, "Error", std::string("a\0b", 3), "trace", "hint", "train.py", 21}};
+          Raised{Raised::Cause::echo, "Error", std::string("a\0b", 3), "trace", "hint", "train.py", 21},
+          Returned{},
+          Held{{4, 5}, {6}, {"a", "b", "c"}},
+          AskBoard{GroupId{3}},
+          Note{"skip", "text", "{}", {2, 30}},
+          JoinCircle{true},
+          OpenJob{"1", "advice"},
+          Deposit{"1", "step.pt", kFirstReach + 3},
+          Offer{Offer::Stage::given, kFirstReach + 4}};
 }
 
 TEST(Protocol, EveryRequestSurvivesTheRoundTrip) {
   std::vector<Request> requests = one_of_each();
   ASSERT_EQ(requests.size(), std::variant_size_v<Request>);
-  const auto check = [&]<typename Message>(std::size_t index, Message) {
+  for (std::size_t index = 0; index < requests.size(); ++index) {
+    ASSERT_EQ(requests[index].index(), index);
     Request decoded = decode_request(encode(requests[index])).value();
-    EXPECT_TRUE(std::get<Message>(decoded).fields() == std::get<Message>(requests[index]).fields()) << index;
-  };
-  check(1, Join{});
-  check(2, AskReuse{});
-  check(3, NewGroup{});
-  check(4, AskRoute{});
-  check(5, Raised{});
+    const auto check = [&]<typename Message>(Message& sent) {
+      if constexpr (!std::is_same_v<Message, Hello> && !std::is_same_v<Message, Note>) {
+        EXPECT_TRUE(std::get<Message>(decoded).fields() == sent.fields()) << index;
+      }
+    };
+    std::visit(check, requests[index]);
+  }
+  const Note note = std::get<Note>(decode_request(encode(requests[9])).value());
+  EXPECT_EQ(note.event + note.text + note.details, "skiptext{}");
+  EXPECT_EQ(std::pair(note.site.file, note.site.line), std::pair(2U, 30U));
   const Hello hello = std::get<Hello>(decode_request(encode(requests[0])).value());
   EXPECT_EQ(hello.version, 7U);
   EXPECT_EQ(hello.interpreter.layout.first_thread, 64U);
