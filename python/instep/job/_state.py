@@ -50,11 +50,6 @@ class State:
         shared = _replicated_parameters(self.ddps)
         return [it for parameters in self.optimized for it in parameters if id(it) not in shared]
 
-    def loose_parameters(self) -> list[torch.Tensor]:
-        """Those that an optimizer trains and no module holds, such as a learned temperature."""
-        held = {id(it) for module in self.modules for it in module.parameters()}
-        return [it for it in self.parameters if id(it) not in held and not _torch.is_sharded(it)]
-
     def refresh(self, *, first: bool = False) -> None:
         """Looks at the insides again, which the program may have changed."""
         self.submodules = _distinct(inner for module in self.modules for inner in module.modules())
@@ -65,12 +60,12 @@ class State:
                 raise Refused(f"a Job cannot undo the steps of a DDP model with {option}")
         self.optimized = [list(_parameters_of(optimizer)) for optimizer in self.optimizers]
         self._replicated = _replicated_optimizers(self.optimizers, self.ddps)
-        everything = _distinct(
-            [
-                *(p for module in self.modules for p in module.parameters()),
-                *(p for ps in self.optimized for p in ps),
-            ]
-        )
+        held = _distinct(p for module in self.modules for p in module.parameters())
+        everything = _distinct([*held, *(p for ps in self.optimized for p in ps)])
+        # Those that an optimizer trains and no module holds, such as a learned temperature.
+        self.loose_parameters = [
+            p for p in everything[len(held) :] if not (is_lazy(p) or _torch.is_sharded(p))
+        ]
         self.parameters = [parameter for parameter in everything if not is_lazy(parameter)]
         devices = (
             parameter.device for parameter in self.parameters if not (parameter.is_cpu or parameter.is_meta)

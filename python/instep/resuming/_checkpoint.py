@@ -72,7 +72,7 @@ def assemble(
         "point": reading.point,
         "step": job.step_count,
         "finished": finished,
-        "loose": [it.detach() for it in job.state.loose_parameters()],
+        "loose": [it.detach() for it in job.state.loose_parameters],
     }
     return {"format": FORMAT, "state": state, "job": facts | position | small, "ranks": reading.ranks}
 
@@ -100,7 +100,7 @@ def misfits(job: "Progress", config: dict[Any, Any] | None, checkpoint: Checkpoi
             shown = [repr(it[key]) if key in it else "not set" for it in (own, theirs)]
             yield f"config[{key!r}] is {shown[0]}, but {shown[1]} there"
     yield from _entries.misfits(job.state, checkpoint["state"])
-    loose = job.state.loose_parameters()
+    loose = job.state.loose_parameters
     here, there = ([list(it.shape) for it in its] for its in (loose, checkpoint["job"].get("loose", loose)))
     if here != there:
         yield f"the trained parameters that no module in state holds have shapes {here}, but {there} there"
@@ -125,9 +125,7 @@ def load_large_state(job: "Progress", checkpoint: Checkpoint, without: Collectio
     for name, entry in job.state.entries.items():
         if name not in elsewhere:
             _entries.load(job.state, entry, checkpoint["state"][name])
-    for parameter, saved in zip(
-        job.state.loose_parameters(), checkpoint["job"].get("loose", ()), strict=False
-    ):
+    for parameter, saved in zip(job.state.loose_parameters, checkpoint["job"].get("loose", ()), strict=False):
         put_back(parameter, saved)
 
 
