@@ -221,7 +221,7 @@ class Guard final : public c10::OperatorKernel {
     }
     Invocation call = operator_.read(arguments, group->size());
     // A captured call runs only in replays, which bypass the guard.
-    if (!call.device.is_cpu() && is_capturing(call.device)) {
+    if (!(call.device.is_cpu() && group->on_gloo) && is_capturing(call.device)) {
       return pass_on();
     }
     // Only Gloo says which send a recv from any rank has met.
