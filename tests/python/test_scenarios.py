@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from verdicts import both_transports, check_healthy, check_verdict, free_port
+from verdicts import check_healthy, check_verdict, free_port
 
 SCENARIOS = Path(__file__).with_name("scenarios")
+# `make test` has the verdicts of both transports in test_verdicts.py and test_waits.py.
+both_transports = pytest.mark.parametrize("transport", ["auto", pytest.param("gloo", marks=pytest.mark.slow)])
 
 
 @both_transports

@@ -11,10 +11,18 @@ from .cases import CASES
 from .launches import LAUNCH_SECONDS, MAX_LAUNCHES, Launches
 from .registry import TRANSPORTS
 
+MOST_QUICK_RANKS = {"auto": 4, "gloo": 3}
+
 
 def runs(rank_counts, huge: bool) -> list:
     return [
-        pytest.param(transport, ranks, name, id=f"{transport}-{ranks}-{name.removeprefix('test_')}")
+        pytest.param(
+            transport,
+            ranks,
+            name,
+            id=f"{transport}-{ranks}-{name.removeprefix('test_')}",
+            marks=[pytest.mark.slow] if ranks > MOST_QUICK_RANKS[transport] else [],
+        )
         for ranks in rank_counts
         for transport in TRANSPORTS
         for name, case in CASES.items()
