@@ -14,7 +14,7 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict) # it misjudges `"text" + std::string`
 endif()
-# Jumps through the linker's tables are dear in a guarded call, since torch leaves the caches cold.
+# A guarded call is quicker without jumps through the linker's tables.
 add_compile_options(-fno-semantic-interposition -fno-plt)
 # A fused multiply-add would make a result depend on the kernel that computed it.
 add_compile_options(-ffp-contract=off)

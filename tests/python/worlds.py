@@ -85,7 +85,7 @@ def run_worlds(folder, tests, start, *, imports="torch", at_once=6):
 
 
 def selected(request, **parameters):
-    """The tests with a script that this session will run in the module, with these parameters."""
+    """The tests with a script that pytest will run in the module, with these parameters."""
     return [
         item
         for item in request.session.items

@@ -92,12 +92,15 @@ class Contents:
                     value.extend(saved)
 
 
+def has_view_of_bytes(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def is_run_of_bytes(tensor: torch.Tensor) -> bool:
     """Whether a copy of its memory is a copy of its values."""
     if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
         return False
-    special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-    return not special and tensor.is_contiguous()
+    return not (tensor.is_quantized or tensor.is_nested) and has_view_of_bytes(tensor)
 
 
 class Tensors:

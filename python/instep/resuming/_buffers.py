@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from instep._core import ByteRuns, TensorSlots
 from instep.job import _fillers, _torch
-from instep.job._copies import is_run_of_bytes, put_back
+from instep.job._copies import has_view_of_bytes, is_run_of_bytes, put_back
 from instep.job._state import SMALL_BYTES, State
 from instep.resuming._entries import plain_key
 
@@ -62,7 +62,7 @@ class Buffers:
         self._present = list(present.values())
         self._runs = ByteRuns(self._present) if all(map(is_run_of_bytes, self._present)) else None
         self._views = [
-            as_bytes(it) if it.device == self._device and _has_view_of_bytes(it) else None
+            as_bytes(it) if it.device == self._device and has_view_of_bytes(it) else None
             for it in (self._present if self._runs is None else ())
         ]
         layout = [(key, it.dtype, it.shape, it.nbytes, key in self._untrained) for key, it in present.items()]
@@ -86,10 +86,6 @@ def unpack(parts: list[bytes], *, trained_only: bool) -> dict[str, dict[str, tor
             )
         start += size
     return buffers
-
-
-def _has_view_of_bytes(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _is_dense(buffer: torch.Tensor) -> bool:

@@ -197,8 +197,7 @@ def _hold_still(custody: "Custody") -> bool:
         with _side_stream(job.state.device):
             if job.updating and job.entry_copy:
                 job.entry_copy.restore()
-            _wait_while(lambda: _has_other_weights(job), _SECONDS_TO_UPDATE)
-            if _has_other_weights(job):
+            if not _await_own_weights(job):
                 return False
             custody.recorder.as_it_stands()
     except Exception as error:
@@ -212,6 +211,11 @@ def _has_other_weights(job: "Progress") -> bool:
     return before is not None and before != _checks.sample_of(job.state)
 
 
+def _await_own_weights(job: "Progress") -> bool:
+    _wait_while(lambda: _has_other_weights(job), _SECONDS_TO_UPDATE)
+    return not _has_other_weights(job)
+
+
 def _steady_checkpoint(custody: "Custody") -> "Checkpoint | None":
     """The main thread may still be running, and must not change its tensors while they are written."""
     job = custody.job
@@ -220,8 +224,7 @@ def _steady_checkpoint(custody: "Custody") -> "Checkpoint | None":
         found = custody.assemble()
         return found and _plain.with_copies(found, entry_copy.contents.copies_by_identity())
     while job.sample_before_once is not None:
-        _wait_while(lambda: _has_other_weights(job), _SECONDS_TO_UPDATE)
-        if _has_other_weights(job):
+        if not _await_own_weights(job):
             return None
         before, found = job.sample_before_once, custody.assemble()
         copied: Checkpoint | None = found and _plain.copied_to_cpu(found)

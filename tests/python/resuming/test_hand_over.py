@@ -28,6 +28,12 @@ def check_same_as_calm(launch, trainee, ranks=2, **options):
     return disturbed
 
 
+def bare_job():
+    dist.init_process_group("gloo")
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    return instep.Job({"optimizer": optimizer}), optimizer
+
+
 def kills(*places):
     return [(rank, place, step, KILL) for rank, place, step in places]
 
@@ -154,9 +160,7 @@ def test_survivor_that_is_blocked_after_the_block_gives_there_and_says_so(launch
 
 def test_survivor_that_is_still_in_an_attempts_first_update_gives_that_step(launch):
     def body(rank):
-        dist.init_process_group("gloo")
-        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
-        job = instep.Job({"optimizer": optimizer})
+        job, optimizer = bare_job()
         for _ in job.batches(range(2)):
             with job.step():
                 optimizer.step()
@@ -311,9 +315,7 @@ def test_jobs_of_one_name_keep_their_own_state(launch):
 
 def test_verdicts_promise_to_save_is_taken_back_if_no_rank_can_give(launch, tmp_path):
     def body(rank):
-        dist.init_process_group("gloo")
-        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
-        job = instep.Job({"optimizer": optimizer})
+        job, optimizer = bare_job()
         for _ in job.batches(range(3)):
             with job.step():
                 optimizer.step()
