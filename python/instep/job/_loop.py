@@ -188,8 +188,8 @@ def _give_unevenly(job: Progress, plan: Plan, supply: _Supply, turn: Turn) -> li
 
 
 def _loan(supply: _Supply) -> bytes:
-    """A batch that has been trained on is known to be good."""
-    kept = supply.filler or supply.own
+    """An earlier batch is likelier to be good. It is lent only once, since it may have been passed over."""
+    kept, supply.filler = supply.filler or supply.own, None
     assert kept is not None
     try:
         return _parcels.pack(kept.as_filler(1)[0])

@@ -253,3 +253,20 @@ def test_plain_process_is_a_world_of_one_and_a_group_with_no_guard_is_refused(tm
     assert result.stdout == "2 {'index': 1.0} 2 [1]\n2\n", result.stderr
     assert result.stderr.startswith("instep: rank 0 skips batch 1: MemoryError")
     assert "`instep run` in place of torchrun" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("passes_over", ["in the block", "before it"])
+def test_batch_that_all_ranks_passed_over_is_not_lent_again_and_again(ranks, passes_over):
+    def body(rank):
+        training, trained = Training(), []
+        for key in training.job.batches([None, 1, 2] if rank else []):
+            if key is None and passes_over == "before it" and not training.job.batch_index:
+                continue
+            with training.job.step() as step:
+                if key is not None:
+                    training.train(key)
+            if step.committed and key is not None and not step.filler:
+                trained.append(key)
+        return trained
+
+    assert ranks(2, body).results == [[], [1, 2]]

@@ -127,7 +127,8 @@ class Trainer:
         for number, (models, optimizers) in enumerate(phases, 1):
             # A failure in the last phase has an update to take back.
             places = {place for _, place in batch} if number == len(phases) else set()
-            if "leave" in places:
+            # Rank 0 never leaves, even with a borrowed batch: if every rank does, nothing is lost.
+            if "leave" in places and dist.get_rank() != 0:
                 return
 
             def backward(models=models, optimizers=optimizers, places=places):
