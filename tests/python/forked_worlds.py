@@ -20,6 +20,8 @@ def run_rank(script, rank):
     with script.with_name("output").open("a") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
+    # The ranks share the file, and may be killed, so each line is one write.
+    sys.stdout.reconfigure(line_buffering=True)
     os.chdir(script.parent)
     runpy.run_path(str(script), {"rank": rank, "place": f"file://{script.with_name('store')}"})
 

@@ -177,6 +177,8 @@ def environment(tmp_path: Path, changes: Variables | None = None) -> dict[str, s
     if "PYTHONPATH" in variables:  # instep starts in another directory
         folders = variables["PYTHONPATH"].split(os.pathsep)
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders))
+    # It splits a `print` into several writes, which mix where processes share a stream.
+    variables.pop("PYTHONUNBUFFERED", None)
     variables["XDG_STATE_HOME"] = str(tmp_path / "state")
     for name, value in (changes or {}).items():
         if value is None:
