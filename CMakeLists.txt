@@ -41,7 +41,7 @@ function(compile_together target)
 endfunction()
 
 # One library for each folder. Each may use only those before it.
-set(layers os journal collective judge step supervisor rank source)
+set(layers os journal collective judge step loader supervisor rank source)
 set(below Threads::Threads ${CMAKE_DL_LIBS})
 foreach(layer IN LISTS layers)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/instep/${layer}/*.cpp)

@@ -72,9 +72,10 @@ test-arm: ## the NEON kernels, under emulation
 conformance: develop ## PyTorch's own distributed tests, on stock Gloo and on instep
 	$(IN_VENV) python tests/conformance/run.py $(ARGS)
 
-bench: develop ## measure against Gloo, Open MPI, MPICH, torchrun and torchft
+bench: develop ## measure against Gloo, Open MPI, MPICH, torchrun, torchft, torchdata and SPDL
 	@$(REQUIRE) mpi
 	@"$(PYTHON)" scripts/environment.py peers || echo "Going on without torchft."
+	@"$(PYTHON)" scripts/environment.py loaders
 	$(IN_VENV) python bench/run.py $(ARGS)
 
 lint: tools ## clang-format, Ruff, mypy and clang-tidy

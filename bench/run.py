@@ -1,4 +1,4 @@
-"""Measures instep beside Gloo, MPI, torchrun and torchft, and checks each figure against its target.
+"""Measures instep beside Gloo, MPI, torchrun, torchft and other loaders, and checks each figure's target.
 
 Exit status: 0 if all targets hold, 1 if one is missed, 2 if a figure could not be measured.
 """
@@ -15,6 +15,7 @@ import cpp_contenders
 import frozen_source
 import job_cost
 import kills
+import loaders
 import machine
 import python_contenders
 import recovery
@@ -77,7 +78,17 @@ PYTHON_SECTIONS = {
         kind=CpuShare,
     ),
 }
-SECTIONS = [*PYTHON_SECTIONS, "cpp", "supervision", "starting", "source", "job", "recovery", "kills"]
+SECTIONS = [
+    *PYTHON_SECTIONS,
+    "cpp",
+    "supervision",
+    "starting",
+    "source",
+    "job",
+    "recovery",
+    "kills",
+    "loader",
+]
 
 
 def in_turns(contenders: Iterable[str], launches: int, what: str) -> Iterator[str]:
@@ -158,6 +169,10 @@ def main() -> int:
         tables[recovery.TITLE] = recovery.measure(arguments.launches)
     if "kills" in arguments.sections:
         tables[kills.TITLE] = kills.measure(arguments.launches, smoke=arguments.smoke)
+    if "loader" in arguments.sections:
+        tables |= loaders.measure(
+            in_turns(loaders.CONTENDERS, arguments.launches, "loader"), arguments.seconds
+        )
 
     if arguments.json:
         sections = {title: [row.as_json() for row in rows] for title, rows in tables.items()}

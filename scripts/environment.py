@@ -1,6 +1,6 @@
 """Sets up this checkout's .venv: `tools` installs the dependencies, and `instep` the package as well.
 `cmake` installs the dependencies only where the system lacks CMake or Ninja. `frameworks` adds the
-training frameworks that the slow tests run, and `peers` what the benchmarks measure against.
+training frameworks that the slow tests run, and `peers` and `loaders` what the benchmarks measure against.
 
 torch is about 3 GB, so .venv borrows it: from the Python that runs this script if that has one, and
 otherwise from an environment in the user's cache, which all checkouts share.
@@ -188,8 +188,8 @@ def install_instep() -> None:
 
 
 def main() -> None:
-    if sys.argv[1:] not in (["cmake"], ["tools"], ["instep"], ["frameworks"], ["peers"]):
-        sys.exit("usage: environment.py cmake|tools|instep|frameworks|peers")
+    if sys.argv[1:] not in (["cmake"], ["tools"], ["instep"], ["frameworks"], ["peers"], ["loaders"]):
+        sys.exit("usage: environment.py cmake|tools|instep|frameworks|peers|loaders")
     if sys.argv[1] == "cmake" and not missing_build_tools():
         return
     if Path(sys.prefix).resolve() == VENV.resolve() and MADE_BY.exists():
@@ -202,7 +202,7 @@ def main() -> None:
             install_tools()
             if sys.argv[1] == "instep":
                 install_instep()
-            elif sys.argv[1] in ("frameworks", "peers"):
+            elif sys.argv[1] in ("frameworks", "peers", "loaders"):
                 install_group(sys.argv[1])
     except subprocess.CalledProcessError as error:
         sys.exit(f"Set-up failed, and the next run will try again. It ran: {' '.join(map(str, error.cmd))}")

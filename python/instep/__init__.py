@@ -3,15 +3,19 @@
 TYPE_CHECKING = False  # typing is slow to import, and every process of a run imports this package
 if TYPE_CHECKING:
     from instep.job._job import Job
+    from instep.loader._loader import DataLoader
+    from instep.loader._sampler import Sampler
     from instep.spawning._call import JobFailed, spawn
 
 __version__ = "0.1.0"
-__all__ = ["Job", "JobFailed", "spawn"]
+__all__ = ["DataLoader", "Job", "JobFailed", "Sampler", "spawn"]
 
 # Each public name's module. It is imported at first use, since some of them import torch.
 _HOMES = {
+    "DataLoader": "instep.loader._loader",
     "Job": "instep.job._job",
     "JobFailed": "instep.spawning._call",
+    "Sampler": "instep.loader._sampler",
     "spawn": "instep.spawning._call",
 }
 

@@ -59,6 +59,8 @@ class Batches:
             yield from self._run(_Supply(place, functools.partial(self._open, place), self._accumulate or 1))
         finally:
             job.in_loop = False
+            if job.custody:
+                job.custody.bookmark.close()
         if job.custody:
             job.custody.end_loop()
 

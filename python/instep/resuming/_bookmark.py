@@ -1,12 +1,13 @@
 """Leads a restarted script through its loops to the resume point, and notes each later one."""
 
+import contextlib
 import pickle
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from instep.job import _random
 from instep.job._team import tell
-from instep.resuming import _checkpoint, _entries, _place
+from instep.resuming import _checkpoint, _entries, _loaders, _place
 from instep.resuming._place import Generators, Loop, LoopStart, Place
 from instep.resuming._records import Recorder
 
@@ -25,6 +26,7 @@ class Bookmark:
         self._own: dict[str, Any] = {}
         self._start: LoopStart | None = None
         self._place = Place()
+        self._loader: Any = None  # an instep.DataLoader, during its loop
         self._note_start()
         recorder.at_point(self._place)
 
@@ -41,6 +43,7 @@ class Bookmark:
         place = Place(*self._own["place"])
         self._place = place if place.loop == shared["loop"] else Place(shared["loop"])
         self._load()
+        self._recorder.loaders_place = lambda: self._own.get("loader")
         job.outer_loops = shared["outer_loops"]
         self._recorder.at_point(self._place)
         job.outer_loops = 0
@@ -83,6 +86,7 @@ class Bookmark:
             place = self._place
         self._shared = None
         if not place.taken:
+            self._recorder.loaders_place = lambda: None
             self._note_start()
         return place
 
@@ -91,17 +95,41 @@ class Bookmark:
     ) -> tuple[Iterator[Any], list[Any]]:
         """The rest of the loop's batches, and the last good ones before them if they may be needed."""
         state = self._job.state
+        kept = range(*place.filler) if needs_filler else range(0)
         knows_its_place = _place.keeps_own_place(iterable, state.loaders)
+        if (loader := _loaders.loader_in(iterable, state.loaders)) is not None:
+            self._loader, loader._loop = loader, place.loop
+            self._recorder.loaders_place = loader._state
+            if place.taken and (saved := self._own.get("loader")):
+                with self._random_put_back():
+                    earlier = _loaders.resume(loader, saved, kept)
+                if earlier is not None:
+                    return iter(iterable), earlier
         if not place.taken or knows_its_place or self._start is None:
             return _place.open_at(iterable, 0, range(0))
         if not _place.is_indexed(iterable) and self._job.link.rank == 0:
             tell("message", f"reading past {place.taken} batches again, since their iterable is not indexed")
-        before_fetch = _random.capture(state.device)
-        _random.restore(self._start.random, state.device)
+        with self._random_put_back():
+            _random.restore(self._start.random, state.device)
+            return _place.open_at(iterable, place.taken, kept)
+
+    def close(self) -> None:
+        """However the loop has ended. The loader is let go, since its workers last as long as it does."""
+        loader, self._loader = self._loader, None
+        if loader is None or loader._place is None:
+            return
+        # After a `break` the next loop begins a new pass, and so it must after a restart.
+        loader._place.finished |= any(loader is entry for entry in self._job.state.loaders)
+        last = loader._state()
+        self._recorder.loaders_place = lambda: last
+
+    @contextlib.contextmanager
+    def _random_put_back(self) -> Iterator[None]:
+        before = _random.capture(self._job.state.device)
         try:
-            return _place.open_at(iterable, place.taken, range(*place.filler) if needs_filler else range(0))
+            yield
         finally:
-            _random.restore(before_fetch, state.device)
+            _random.restore(before, self._job.state.device)
 
     def note_head(self) -> None:
         """The program's own code runs from here to the next loop."""

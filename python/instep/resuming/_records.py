@@ -8,6 +8,7 @@ import operator
 import os
 import pickle
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,7 @@ class Recorder:
         self.step_count = -1  # at that point
         self.place = Place()
         self.loop_start = b""
+        self.loaders_place: Callable[[], Any] = lambda: None  # of the loop's instep.DataLoader
         self._file = io.BytesIO()
         self._pickler = pickle.Pickler(self._file, pickle.HIGHEST_PROTOCOL)
         self._pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
@@ -84,8 +86,10 @@ class Recorder:
         self._put(self.point, True, b"", own, self._moving_parts())
 
     def _moving_parts(self) -> tuple[bytes, ...]:
-        loaders = self._loaders and self._dumps({name: it.state_dict() for name, it in self._loaders})
-        return loaders or b"", *_random.capture(self._job.state.device)
+        named, place = {name: it.state_dict() for name, it in self._loaders}, self.loaders_place()
+        return self._dumps((named, place)) if named or place else b"", *_random.capture(
+            self._job.state.device
+        )
 
     def _put_point(self, point: int, place: Place, moving: tuple[bytes, ...], *, cut_short: bool) -> None:
         job = self._job
@@ -165,12 +169,14 @@ def _own_of(rank: int, ranks: list[_RankRecords], witness: _RankRecords) -> dict
     source = ranks[real[0]] if real and real[0] != 0 else records
     ran_filler = real and real[0] == 0 and rank not in real
     buffers = (records.before if ran_filler else None) or source.latest
+    loaders, loaders_place = pickle.loads(parts[_LOADERS]) if parts[_LOADERS] else ({}, None)
     return {
         "place": place,
         "stops": stops,
         "metrics": metrics.take(),
         "dicts": dicts,
-        "loaders": pickle.loads(parts[_LOADERS]) if parts[_LOADERS] else {},
+        "loaders": loaders,
+        "loader": loaders_place,
         "random": _random.as_plain(_random.RandomState(*parts[_RANDOM:_BUFFERS])),
         "loop_start": pickle.loads(parts[_LOOP_START]).as_plain(),
         # An average's buffers change after the vote, so the donor's stand in for them.

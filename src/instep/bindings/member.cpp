@@ -64,6 +64,7 @@ void bind_member(py::module_& module) {
       .def("close", &Member::close, WithoutGil())
       .def("make_team", &Member::make_team, WithoutGil())
       .def("note", note, WithoutGil())
+      .def("show_data_wait", &Member::show_data_wait)
       .def("report", report, WithoutGil())
       .def("note_exit_call", &Member::note_exit_call)
       .def("note_return", &Member::note_return, WithoutGil())

@@ -167,6 +167,7 @@ void bind_supervisor(py::module_& module) {
 
 PYBIND11_MODULE(_core, module) {
   instep::bindings::bind_job(module);
+  instep::bindings::bind_loader(module);
   instep::bindings::bind_member(module);
   instep::bindings::bind_tensor_slots(module);
   instep::bindings::bind_recovery(module);

@@ -24,6 +24,8 @@ struct Layout {
   std::atomic<std::int32_t> held_thread;     // waits because too many of its calls are unmatched
   std::atomic<std::int32_t> crashed_thread;  // has had a fatal signal, and waits for its stack to be read
   std::atomic<std::uint64_t> reach;          // of its Jobs
+  std::atomic<pid_t> awaited_worker;         // of an instep.DataLoader, whose batch is late
+  std::atomic<std::int64_t> awaited_sample;  // the index that this worker is at, or negative
 
   // Written by the supervisor.
   alignas(os::kCacheLine) std::atomic<std::uint64_t> read;
@@ -57,6 +59,11 @@ class Writer {
   GroupId await_verdict(GroupId known);
   // Relaxed: it carries no other data.
   void show_reach(std::uint64_t reach) { layout_.reach.store(reach, std::memory_order_relaxed); }
+  // Relaxed: they are only shown to the user.
+  void show_data_wait(DataWait wait) {
+    layout_.awaited_sample.store(wait.sample, std::memory_order_relaxed);
+    layout_.awaited_worker.store(wait.worker, std::memory_order_relaxed);
+  }
   // For a forked child.
   void drop_descriptors() { doorbell_.close(); }
 
@@ -109,6 +116,10 @@ class Reader {
     return layout_.crashed_thread.load(std::memory_order_relaxed);
   }
   [[nodiscard]] std::uint64_t reach() const { return layout_.reach.load(std::memory_order_relaxed); }
+  [[nodiscard]] DataWait data_wait() const {
+    return {layout_.awaited_worker.load(std::memory_order_relaxed),
+            layout_.awaited_sample.load(std::memory_order_relaxed)};
+  }
   void acknowledge_crash();
   void announce_verdict(GroupId world);
 

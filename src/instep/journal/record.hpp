@@ -60,4 +60,10 @@ struct Record {
 };
 static_assert(sizeof(Record) == 64);
 
+// A rank's wait for a batch.
+struct DataWait {
+  std::int32_t worker = 0;  // its pid, or 0 if the rank does not wait
+  std::int64_t sample = -1;
+};
+
 }  // namespace instep::journal

@@ -42,6 +42,7 @@ struct RankFacts {
   std::optional<Ending> ending;
   std::int32_t held_thread = 0;  // waits for room in the journal
   Time held_since;
+  journal::DataWait data_wait;
 
   // Sampled, and only while somebody waits.
   Time sampled_at = Time::min();

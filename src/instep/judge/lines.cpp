@@ -100,7 +100,8 @@ RankLine Scene::line_of(Rank rank) const {
   std::string doing = working(rank) ? "working" : "idle";
   if (known->stopped) {
     doing = "stopped by a signal";
-  } else if (main != nullptr && has_frame(*main, "utils/data/dataloader.py", "_try_get_data")) {
+  } else if (known->data_wait.worker != 0 ||
+             (main != nullptr && has_frame(*main, "utils/data/dataloader.py", "_try_get_data"))) {
     doing = "waits for data";
   } else if (!known->measured) {
     doing = "in no collective";

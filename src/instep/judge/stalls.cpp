@@ -77,18 +77,29 @@ bool makes(const Need& need, journal::Op op) {
   return need.entry != nullptr && need.entry->record.call.op == op;
 }
 
+std::string describe_worker(const Scene& scene, Rank rank, pid_t pid, std::int64_t sample) {
+  const auto& children = scene.facts(rank)->children;
+  const auto child = std::ranges::find(children, pid, &ThreadFacts::id);
+  const RankLine at = scene.line_in(rank, "", child == children.end() ? nullptr : &*child);
+  return "The loader worker of " + name_ranks({rank}) + " (pid " + std::to_string(pid) + ") is " +
+         (scene.working(rank) ? "busy" : "stuck") +
+         (sample < 0 ? "" : " on sample " + std::to_string(sample)) +
+         (at.file.empty() ? "" : " at " + at.file + ":" + std::to_string(at.line)) + ".";
+}
+
 std::string hint_about_loader(const Scene& scene, Rank rank) {
-  const ThreadFacts* main =
-      scene.facts(rank) == nullptr ? nullptr : scene.thread(rank, scene.facts(rank)->pid);
+  const RankFacts* facts = scene.facts(rank);
+  if (facts != nullptr && facts->data_wait.worker != 0 && !facts->stopped && !facts->ending) {
+    return describe_worker(scene, rank, facts->data_wait.worker, facts->data_wait.sample);
+  }
+  // torch's loader writes nothing in the journal, so it is known by its frames.
+  const ThreadFacts* main = facts == nullptr ? nullptr : scene.thread(rank, facts->pid);
   if (main == nullptr || !has_frame(*main, "utils/data/dataloader.py", "_try_get_data")) {
     return "";
   }
-  for (const ThreadFacts& child : scene.facts(rank)->children) {
+  for (const ThreadFacts& child : facts->children) {
     if (has_frame(child, "utils/data/_utils/fetch.py")) {
-      const RankLine at = scene.line_in(rank, "", &child);
-      return "The loader worker of " + name_ranks({rank}) + " (pid " + std::to_string(child.id) + ") is " +
-             (scene.working(rank) ? "busy" : "stuck") +
-             (at.file.empty() ? "" : " at " + at.file + ":" + std::to_string(at.line)) + ".";
+      return describe_worker(scene, rank, child.id, -1);
     }
   }
   return "";

@@ -44,6 +44,7 @@ class Member {
   // Every rank of the world calls it. Null unless `handle` is that of a guarded default group.
   std::shared_ptr<Team> make_team(std::uintptr_t handle);
   void note(journal::Note note);
+  void show_data_wait(pid_t worker, std::int64_t sample) { writer_.show_data_wait({worker, sample}); }
 
   // For hand-overs. See the requests of these names.
   std::int32_t join_circle(bool in_group);

@@ -48,6 +48,7 @@ void Process::drain(os::Time now) {
     }
   });
   reached = journal->reach();
+  facts.data_wait = journal->data_wait();
   facts.last_progress = moved ? now : facts.last_progress;
   journal->hold_calls(joined && joined->must_hold(rank));
   if (const std::int32_t held = journal->held_thread(); held != facts.held_thread || moved) {
@@ -73,6 +74,8 @@ void Process::sample(os::Time now, const std::map<pid_t, std::shared_ptr<Process
   facts.children.clear();
 
   std::vector<pid_t> tree = os::descendants_of(facts.pid);
+  // However many children there are, the stack that matters is read.
+  std::ranges::stable_partition(tree, [&](pid_t child) { return child == facts.data_wait.worker; });
   for (const pid_t child : std::span(tree).first(std::min(tree.size(), kMaxChildStacks))) {
     // A forked child keeps its parent's addresses.
     const auto known = others.find(child);

@@ -1,0 +1,40 @@
+"""Leads an `instep.DataLoader` through a Job's loop, by the loader's own state."""
+
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from instep.job._team import tell
+from instep.resuming._place import keeps_own_place
+
+if TYPE_CHECKING:
+    from instep.loader._loader import DataLoader
+
+
+def loader_in(iterable: Any, in_state: list[Any]) -> "DataLoader[Any] | None":
+    """The loader whose batches these are, one for one, unless a part of it in `state` knows the place."""
+    # No such loader exists unless the program has imported its module.
+    if (module := sys.modules.get("instep.loader._loader")) is None:
+        return None
+    is_bar = any(kind.__name__ == "tqdm" for kind in type(iterable).__mro__)
+    loader = iterable.iterable if is_bar else iterable
+    if not isinstance(loader, module.DataLoader) or type(loader).__iter__ is not module.DataLoader.__iter__:
+        return None
+    return None if keeps_own_place(iterable, [it for it in in_state if it is not loader]) else loader
+
+
+def resume(loader: "DataLoader[Any]", saved: dict[str, Any], kept: range) -> list[Any] | None:
+    """Returns the batches of `kept` where they can be made again. None if the state does not fit."""
+    # A rank that has run out stays in the loop, with fillers.
+    begun = saved["pass"] | {"finished": False}
+    try:
+        loader.load_state_dict(saved | {"pass": begun})
+    except ValueError as error:
+        tell("warning", f"warning: {error}, so the rest of this epoch may repeat or miss samples")
+        return None
+    if not kept or begun["datasets"]:
+        return []
+    order = begun["order"] | {"drawn": kept.stop, "last": None, "open": dict.fromkeys(kept)}
+    earlier = saved | {"pass": begun | {"order": order, "turn": kept.start}}
+    batches: Iterator[Any] = loader._resume(earlier, only_open=True)
+    return list(batches)

@@ -1,0 +1,98 @@
+"""A batch lies in the ring, stays valid for as long as anybody has it, and is then used again."""
+
+import itertools
+import os
+from pathlib import Path
+
+import numpy
+import torch
+
+import instep
+
+MEBIBYTE = 2**20
+
+
+class Filled(torch.utils.data.Dataset):
+    def __init__(self, size=lambda _: MEBIBYTE):
+        self.size = size
+
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        return torch.full((self.size(index),), index % 251, dtype=torch.uint8), index
+
+
+def ring_bytes():
+    files = [it for it in Path("/proc/self/fd").iterdir() if "instep-batches" in os.path.realpath(it)]
+    return sum(file.stat().st_blocks * 512 for file in files)
+
+
+def mapping_of(address):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(it, 16) for it in line.split()[0].split("-"))
+        if start <= address < end:
+            return line
+    return ""
+
+
+def holds(tensor, index):
+    return bool(numpy.all(tensor.numpy() == index % 251))
+
+
+def test_collation_writes_where_the_rank_reads():
+    def collate(batch):
+        values, _ = torch.utils.data.default_collate(batch)
+        return values, mapping_of(values.data_ptr()).split(), values.data_ptr()
+
+    def place(mapping, address):
+        return mapping[4], int(mapping[2], 16) + address - int(mapping[0].split("-")[0], 16)
+
+    values, *written = next(iter(instep.DataLoader(Filled(), 2, num_workers=1, collate_fn=collate)))
+    assert place(mapping_of(values.data_ptr()).split(), values.data_ptr()) == place(*written)
+    assert "instep-batches" in mapping_of(values.data_ptr()) and values.data_ptr() % 64 == 0
+
+
+def test_kept_batches_outlive_their_loader_and_then_leave_nothing():
+    kept = [
+        batch for batch in itertools.islice(instep.DataLoader(Filled(), num_workers=2), 30) if batch[1] % 3
+    ]
+    assert all(holds(values, int(index)) for values, index in kept) and ring_bytes() == 0
+    address = kept[0][0].add_(1).data_ptr()
+    del kept
+    assert "instep-batches" not in mapping_of(address)
+
+
+def test_keeping_the_labels_keeps_no_more_than_them():
+    batches = iter(instep.DataLoader(Filled(lambda index: index * 7919 % MEBIBYTE), num_workers=1))
+    labels = [next(batches)[1] for _ in range(500)]
+    assert torch.cat(labels).tolist() == list(range(500)) and ring_bytes() < 16 * MEBIBYTE
+
+
+def test_memory_of_many_dropped_batches_is_given_back():
+    batches = iter(instep.DataLoader(Filled(), num_workers=1))
+    kept = list(itertools.islice(batches, 60))
+    assert ring_bytes() > 60 * MEBIBYTE
+    del kept
+    assert all(holds(values, int(index)) for values, index in itertools.islice(batches, 10))
+    assert ring_bytes() < 8 * MEBIBYTE
+
+
+def test_forked_child_keeps_a_batch_that_its_parent_has_dropped():
+    batches = iter(instep.DataLoader(Filled(), num_workers=1))
+    values, _ = next(batches)
+    wait, go = os.pipe()
+    if (child := os.fork()) == 0:
+        os.close(go)
+        os.read(wait, 1)
+        os._exit(not holds(values, 0))
+    address = values.data_ptr()
+    del values
+    try:
+        meanwhile = {next(batches)[0].data_ptr() for _ in range(20)}
+    finally:
+        os.close(go)
+        os.close(wait)
+        status = os.waitpid(child, 0)[1]
+    assert status == 0 and address not in meanwhile
+    assert address in {values.data_ptr() for values, _ in list(itertools.islice(batches, 20))}

@@ -1,0 +1,96 @@
+"""A Job with `instep.DataLoader` ends with the same bits through kills, its workers' augmentation included."""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import instep
+from loader import samples
+
+from .trainee import differences
+
+
+class Bar:
+    """Stands in for tqdm, which is known by its name."""
+
+    def __init__(self, iterable):
+        self.iterable = iterable
+
+    def __iter__(self):
+        yield from self.iterable
+
+
+def loader_of(kind, rank):
+    if kind == "stateful":
+        return instep.DataLoader(samples.StatefulStream(10 + 3 * rank, noisy=True), 2, num_workers=2)
+    if kind == "stream":
+        return instep.DataLoader(samples.Stream(10, noisy=True), 2, num_workers=2, persistent_workers=True)
+    if kind == "sampler":
+        return instep.DataLoader(
+            data := samples.Augmented(21), 2, sampler=instep.Sampler(data), num_workers=1
+        )
+    options = {"alone": {}, "persistent": {"num_workers": 1, "persistent_workers": True}}
+    return instep.DataLoader(
+        samples.Augmented(13 - 4 * rank), 2, True, **options.get(kind, {"num_workers": 1})
+    )
+
+
+def train(rank, kind, kills):
+    dist.init_process_group("gloo")
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    samples.seed_all(rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).double())
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), {"keys": []}
+    loader = loader_of(kind, rank)
+    state = {"model": model, "optimizer": optimizer, "seen": seen}
+    job = instep.Job(state | ({"loader": loader} if kind == "in_state" else {}))
+
+    def reach(*place):
+        if kills[attempt : attempt + 1] == [(rank, *place)]:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    for epoch in job.epochs(3):
+        reach(epoch, "start")
+        for keys, *noise in job.batches(type("tqdm", (Bar,), {})(loader) if kind == "bar" else loader):
+            with job.step() as step:
+                optimizer.zero_grad()
+                reach(epoch, job.batch_index)
+                torch.nn.functional.dropout(model(torch.stack(noise, 1))).square().mean().backward()
+                seen["keys"] += [] if step.filler else keys.tolist()
+                optimizer.step()
+            if kind == "in_state" and job.batch_index == 5:
+                break
+        reach(epoch, "end")
+    return model.state_dict(), seen
+
+
+@pytest.mark.parametrize("kind", ["alone", "bar", "persistent", "in_state", "sampler", "stream", "stateful"])
+def test_kills_change_no_batch(launch, kind):
+    kills = [(1, 0, 2), (0, 0, 3), (0, 1, "start"), (1, 1, 5), (0, 1, "end")]
+    calm, disturbed = (launch(train, args=(kind, it)) for it in ([], kills))
+    assert calm.results and disturbed.results, (calm.verdict, disturbed.verdict)
+    assert differences(disturbed.results, calm.results) == []
+    assert len(disturbed.events("restarting")) == len(kills)
+    assert not disturbed.events("warning") and not disturbed.events("message")
+    if kind == "sampler":
+        assert sorted(key for _, seen in calm.results for key in seen["keys"]) == sorted([*range(21)] * 3)
+
+
+def test_script_is_mended_by_skipping_and_goes_on_from_the_bad_batch(launch, tmp_path):
+    def body(rank, on_error):
+        dist.init_process_group("gloo")
+        seen = {"keys": []}
+        job = instep.Job({"seen": seen}, checkpoint_dir=tmp_path / "checkpoints")
+        loader = instep.DataLoader(samples.Faulty(8, {5}, "raise"), 2, num_workers=1, on_error=on_error)
+        for keys in job.batches(loader):
+            with job.step():
+                seen["keys"] += keys.tolist()
+        return job.resumed, seen["keys"]
+
+    assert launch(body, args=("raise",), max_restarts=0).verdict["kind"] == "exception"
+    mended = launch(body, args=("skip",))
+    assert mended.results == [(True, [0, 1, 2, 3, 4, 6, 7])] * 2
+    assert [event["sample"] for event in mended.events("sample_skipped")] == ["sample 5"] * 2
