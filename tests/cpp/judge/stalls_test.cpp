@@ -93,6 +93,15 @@ TEST(Stalls, AStuckLoaderWorkerIsNamed) {
   EXPECT_EQ(job.said().hint, "The loader worker of rank 1 (pid 77) is stuck at data.py:5.");
 }
 
+TEST(Stalls, TheWorkerAndTheSampleThatTheJournalShowsAreNamed) {
+  Scenario job(2);
+  job.facts[1].data_wait = {.worker = 78, .sample = 43};
+  job.facts[1].children = {{77, {{"data.py", "__getitem__", 5}}}, {78, {{"data.py", "__getitem__", 6}}}};
+  job.play("0 barrier; +30min");
+  EXPECT_EQ(job.said().ranks[1].doing, "waits for data");
+  EXPECT_EQ(job.said().hint, "The loader worker of rank 1 (pid 78) is stuck on sample 43 at data.py:6.");
+}
+
 TEST(Stalls, ARankStoppedInTheMiddleOfACallIsNamedAndNotItsPartner) {
   Scenario job(3);
   job.facts[2].stopped = true;
