@@ -152,11 +152,11 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         marks: dict[int, Mark] = {}
         if saved and self._keeps_datasets():
             marks = marks_in(saved)
-        elif running:
+        elif running is not None:
             marks = running.place.marks
         marks = {worker: mark.for_next_pass() for worker, mark in marks.items()}
         pipe_seed = _torch.draw_pipe_seed(self.dataset, self.generator)
-        if self.persistent_workers and (loop or saved or running):
+        if self.persistent_workers and (loop or saved or running is not None):
             order.begin()
             if loop:
                 # Neither depends on the epoch in which the workers start.
@@ -199,7 +199,9 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             return in_process
         if self._iterator is not None and self._iterator.base_seed != place.base_seed:
             self._drop_workers()
-        parallel: Parallel = self._iterator or Parallel(self, recipe, place.base_seed)
+        parallel: Parallel = self._iterator
+        if parallel is None:
+            parallel = Parallel(self, recipe, place.base_seed)
         if self.persistent_workers:
             self._iterator = parallel
         parallel.begin(self, place)

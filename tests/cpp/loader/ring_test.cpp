@@ -118,9 +118,11 @@ TEST_F(Ring, ABlockThatAChildHasInheritedWaitsForItsEnd) {
   const std::byte* const address = inherited.parts[0].data.get();
   const pid_t child = fork();
   if (child == 0) {
-    sleep(60);
+    raise(SIGSTOP);
     _exit(0);
   }
+  // A child that is killed before it has run at all counts as alive for a minute.
+  waitpid(child, nullptr, WUNTRACED);
   inherited = {};
   const auto is_used_again = [&] {
     std::vector<Message> kept(4);
