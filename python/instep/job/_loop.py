@@ -86,7 +86,7 @@ class Batches:
             call, turn = JobCall.BATCH, Turn(job)
             batches = supply.give() if plan is None else _give_unevenly(job, plan, supply, turn)
             item = batches[0] if self._accumulate is None else Accumulated(batches, turn)
-            turn.length = len(batches)
+            turn.length, turn.ran_out = len(batches), supply.ran_out
             del batches
             job.snapshot.take()
             _hooks.turns.append(turn)
@@ -119,7 +119,8 @@ class _Supply:
         self.place = place
         # It waits until the first resume point is noted, since starting draws random numbers and may fail.
         self._start: Callable[[], tuple[Iterator[Any], list[Any]]] | None = start
-        self._iterator: Iterator[Any] | None = None
+        self._iterator: Iterator[Any] = iter(())
+        self.ran_out = False
         self._length = length
         self.own: Kept | None = None
         self.filler: Kept | None = None
@@ -130,19 +131,23 @@ class _Supply:
         if self._start:
             (self._iterator, earlier), self._start = self._start(), None
             self.filler = Kept(earlier, copy_tensors=True) if earlier else None
-        if self.own is None and self._iterator is not None:
+        if self.own is None and not self.ran_out:
             batches = list(itertools.islice(self._iterator, self._length))
             if len(batches) < self._length:
-                self._iterator = None
+                self._iterator, self.ran_out = iter(()), True
             if batches:
                 self.own = Kept(batches, copy_tensors=self._program_edits is not False)
+            else:
+                self.place = self.place._replace(ran_out=True)
 
     def give(self) -> list[Any]:
         assert self.own is not None
         return self.own.give()
 
     def finish(self, turn: Turn) -> None:
-        self.place = self.place.after(turn.length, filler=turn.filler, dropped=turn.dropped)
+        self.place = self.place.after(
+            turn.length, filler=turn.filler, ran_out=self.ran_out, dropped=turn.dropped
+        )
         if turn.filler:
             # One that has failed would fail again.
             self.filler = None if turn.dropped else self.filler

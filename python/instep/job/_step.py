@@ -27,6 +27,7 @@ class Turn:
     real: list[int] | None = None  # the ranks with data, if others run fillers
     filler = False
     length = 1  # how many batches it has
+    ran_out = False  # this rank's iterable has ended
     stepped = False
     committed = False
     lost = False

@@ -85,7 +85,7 @@ class Bookmark:
             self._load()
             place = self._place
         self._shared = None
-        if not place.taken:
+        if not place.has_begun:
             self._recorder.loaders_place = lambda: None
             self._note_start()
         return place
@@ -100,13 +100,19 @@ class Bookmark:
         if (loader := _loaders.loader_in(iterable, state.loaders)) is not None:
             self._loader, loader._loop = loader, place.loop
             self._recorder.loaders_place = loader._state
-            if place.taken and (saved := self._own.get("loader")):
+            if place.has_begun and (saved := self._own.get("loader")):
                 with self._random_put_back():
                     earlier = _loaders.resume(loader, saved, kept)
                 if earlier is not None:
-                    return iter(iterable), earlier
-        if not place.taken or knows_its_place or self._start is None:
+                    return iter(() if place.ran_out else iterable), earlier
+            elif self._own and knows_its_place:
+                _loaders.end_loaded_pass(loader)
+        if not place.has_begun or self._start is None:
             return _place.open_at(iterable, 0, range(0))
+        if knows_its_place:
+            # A DataLoader draws a seed here, as it did when the loop began.
+            with self._random_put_back():
+                return iter(() if place.ran_out else iterable), []
         if not _place.is_indexed(iterable) and self._job.link.rank == 0:
             tell("message", f"reading past {place.taken} batches again, since their iterable is not indexed")
         with self._random_put_back():
@@ -116,11 +122,9 @@ class Bookmark:
     def close(self) -> None:
         """However the loop has ended. The loader is let go, since its workers last as long as it does."""
         loader, self._loader = self._loader, None
-        if loader is None or loader._place is None:
+        if loader is None:
             return
-        # After a `break` the next loop begins a new pass, and so it must after a restart.
-        loader._place.finished |= any(loader is entry for entry in self._job.state.loaders)
-        last = loader._state()
+        loader._loop, last = None, loader._state()
         self._recorder.loaders_place = lambda: last
 
     @contextlib.contextmanager

@@ -23,18 +23,23 @@ def loader_in(iterable: Any, in_state: list[Any]) -> "DataLoader[Any] | None":
     return None if keeps_own_place(iterable, [it for it in in_state if it is not loader]) else loader
 
 
+def end_loaded_pass(loader: "DataLoader[Any]") -> None:
+    """After a `break` the next loop begins a new pass, and so it must after a restart."""
+    if loader._loaded and loader._loaded["pass"]:
+        loader._loaded["pass"]["finished"] = True
+
+
 def resume(loader: "DataLoader[Any]", saved: dict[str, Any], kept: range) -> list[Any] | None:
     """Returns the batches of `kept` where they can be made again. None if the state does not fit."""
-    # A rank that has run out stays in the loop, with fillers.
-    begun = saved["pass"] | {"finished": False}
+    begun = saved["pass"]
     try:
-        loader.load_state_dict(saved | {"pass": begun})
+        loader.load_state_dict(saved)
     except ValueError as error:
         tell("warning", f"warning: {error}, so the rest of this epoch may repeat or miss samples")
         return None
     if not kept or begun["datasets"]:
         return []
     order = begun["order"] | {"drawn": kept.stop, "last": None, "open": dict.fromkeys(kept)}
-    earlier = saved | {"pass": begun | {"order": order, "turn": kept.start}}
+    earlier = saved | {"pass": begun | {"order": order, "turn": kept.start, "finished": False}}
     batches: Iterator[Any] = loader._resume(earlier, only_open=True)
     return list(batches)

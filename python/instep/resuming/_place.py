@@ -23,14 +23,19 @@ class Place(NamedTuple):
     taken: int = 0  # of the iterable's batches: committed or dropped
     batch_index: int = 0
     filler: tuple[int, int] = (0, 0)  # the range of the last good batches
+    ran_out: bool = False  # a loader that knows its place then stands at the start of its next pass
 
-    def after(self, length: int, *, filler: bool, dropped: bool = False) -> "Place":
+    @property
+    def has_begun(self) -> bool:
+        return self.taken > 0 or self.ran_out
+
+    def after(self, length: int, *, filler: bool, ran_out: bool, dropped: bool = False) -> "Place":
         if filler:
-            return Place(
-                self.loop, self.taken, self.batch_index + (not dropped), (0, 0) if dropped else self.filler
-            )
+            kept = (0, 0) if dropped else self.filler
+            return Place(self.loop, self.taken, self.batch_index + (not dropped), kept, ran_out)
         taken = self.taken + length
-        return Place(self.loop, taken, self.batch_index + 1, self.filler if dropped else (self.taken, taken))
+        kept = self.filler if dropped else (self.taken, taken)
+        return Place(self.loop, taken, self.batch_index + 1, kept, ran_out)
 
 
 class LoopStart(NamedTuple):

@@ -80,7 +80,7 @@ class Recorder:
     def at_vote(self, turn: "Turn", records: Records) -> None:
         """If this rank dies now, the others may still commit the step."""
         job = self._job
-        self._next_place = self.place.after(turn.length, filler=turn.filler)
+        self._next_place = self.place.after(turn.length, filler=turn.filler, ran_out=turn.ran_out)
         recorded = () if turn.filler else records
         own = tuple(self._next_place), job.metrics.totals, recorded, job.wants_to_stop, turn.real
         self._put(self.point, True, b"", own, self._moving_parts())

@@ -150,9 +150,8 @@ TEST_F(Ring, MessagesArriveInOrderWhileBlocksAreDroppedElsewhere) {
     for (const Message& message : messages) {
       ASSERT_EQ(message.ticket, expected++);
     }
-    dropping = std::jthread([&broken, held = std::move(messages)] {
-      broken += std::ranges::all_of(held, is_whole) ? 0 : 1;
-    });
+    dropping = std::jthread(
+        [&broken, held = std::move(messages)] { broken += std::ranges::all_of(held, is_whole) ? 0 : 1; });
   }
   dropping.join();
   EXPECT_EQ(broken, 0);

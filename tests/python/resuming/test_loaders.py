@@ -24,6 +24,13 @@ class Bar:
 
 
 def loader_of(kind, rank):
+    if kind == "own_place":
+        return torch.utils.data.DataLoader(samples.StatefulStream(12 - 4 * rank, noisy=True), 2)
+    if kind == "stateful_in_state":
+        return instep.DataLoader(samples.StatefulStream(12 - 4 * rank, noisy=True), 2)
+    if kind == "generator_in_state":
+        generator = torch.Generator().manual_seed(rank)
+        return instep.DataLoader(samples.Augmented(12 - 4 * rank), 2, True, generator=generator)
     if kind == "stateful":
         return instep.DataLoader(samples.StatefulStream(10 + 3 * rank, noisy=True), 2, num_workers=2)
     if kind == "stream":
@@ -46,7 +53,9 @@ def train(rank, kind, kills):
     optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), {"keys": []}
     loader = loader_of(kind, rank)
     state = {"model": model, "optimizer": optimizer, "seen": seen}
-    job = instep.Job(state | ({"loader": loader} if kind == "in_state" else {}))
+    if kind.endswith("in_state") or kind == "own_place":
+        state["data"] = loader.dataset if kind == "own_place" else loader
+    job = instep.Job(state)
 
     def reach(*place):
         if kills[attempt : attempt + 1] == [(rank, *place)]:
@@ -77,6 +86,15 @@ def test_kills_change_no_batch(launch, kind):
     assert not disturbed.events("warning") and not disturbed.events("message")
     if kind == "sampler":
         assert sorted(key for _, seen in calm.results for key in seen["keys"]) == sorted([*range(21)] * 3)
+
+
+@pytest.mark.parametrize("kind", ["own_place", "stateful_in_state", "generator_in_state"])
+def test_rank_that_has_run_out_does_not_begin_its_next_pass_early(launch, kind):
+    kills = [(0, 0, 2), (0, 0, 5), (0, 0, "end"), (1, 1, 4), (1, 1, "end")]
+    calm, disturbed = (launch(train, args=(kind, it)) for it in ([], kills))
+    assert calm.results and disturbed.results, (calm.verdict, disturbed.verdict)
+    assert differences(disturbed.results, calm.results) == []
+    assert len(disturbed.events("restarting")) == len(kills)
 
 
 def test_script_is_mended_by_skipping_and_goes_on_from_the_bad_batch(launch, tmp_path):
