@@ -98,9 +98,9 @@ def test_errors_outside_samples_are_never_skipped():
         attempt([torch.ones(1), torch.ones(2)])
     with pytest.raises(TypeError, match="cannot pickle"):
         attempt([0], collate_fn=lambda _: threading.Lock())
-    with pytest.raises(RuntimeError, match="(?s)at its start.*cannot be pickled"):
+    with pytest.raises(RuntimeError, match=r"(?s)at its start.*cannot be pickled"):
         attempt([0], worker_init_fn=refuse)
-    with pytest.raises(RuntimeError, match="status 3 at its start. This batch has ended 4 workers"):
+    with pytest.raises(RuntimeError, match=r"status 3 at its start\. This batch has ended 4 workers"):
         attempt([0], worker_init_fn=lambda _: os._exit(3))
 
 
@@ -119,7 +119,7 @@ def test_iterable_skips_only_what_it_can_go_on_from(capfd):
 
     assert flat(instep.DataLoader(Mapped(), 2, num_workers=1, on_error="skip")) == [0, 1, 3, 4]
     assert "left out item 2 of its iterable dataset" in capfd.readouterr().err
-    with pytest.raises(KeyError, match="(?s)at item 2.*cannot be skipped"):
+    with pytest.raises(KeyError, match=r"(?s)at item 2.*cannot be skipped"):
         list(instep.DataLoader(Generated(), 2, num_workers=1, on_error="skip"))
     with pytest.raises(RuntimeError, match="SIGSEGV at item 2"):
         list(instep.DataLoader(Killing(), 2, num_workers=1, on_error="skip"))

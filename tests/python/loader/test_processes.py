@@ -29,7 +29,8 @@ assert all(torch.equal(batch, rows[:1]) for batch in one_of_each_epoch)
 
 images = torch.arange(16.0).view(-1, 1).expand(-1, 2**19)
 for collate in (None, torch.stack):
-    assert torch.equal(torch.cat(list(instep.DataLoader(images, 4, num_workers=2, collate_fn=collate))), images)
+    batches = list(instep.DataLoader(images, 4, num_workers=2, collate_fn=collate))
+    assert torch.equal(torch.cat(batches), images)
 """
 
 

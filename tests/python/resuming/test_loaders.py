@@ -1,4 +1,4 @@
-"""A Job with `instep.DataLoader` ends with the same bits through kills, its workers' augmentation included."""
+"""A Job with `instep.DataLoader` ends with the same bits through kills, random augmentation included."""
 
 import os
 import signal
