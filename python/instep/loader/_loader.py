@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, Dataset, IterableDataset
 
 from instep.loader import _seeds, _torch
 from instep.loader._making import Mark, Recipe
-from instep.loader._order import Order, generators_of
+from instep.loader._order import Order, epochs_of, generators_of, set_epochs
 from instep.loader._parallel import Parallel
 from instep.loader._passes import InProcess
 from instep.loader._place import Place, marks_in
@@ -72,6 +72,8 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         rank, ranks = _torch.rank_and_ranks()
         own = copy.deepcopy(dict(next((it for it in states if it["rank"] == rank), states[0])))
         self._require_fit(own)
+        if own["rank"] != rank:
+            self._adopt(own, resized=own["ranks"] != ranks)
         # With another number of ranks, one that had run out still gets its share of what the others had left.
         if any(
             it["pass"] and not it["pass"]["finished"] for it in (states if own["ranks"] != ranks else [own])
@@ -88,6 +90,8 @@ class DataLoader(torch.utils.data.DataLoader[T]):
                 self._require_same_pass(own)
         elif "deal" in own and (dealer := self._dealer()):
             dealer._start_at(own["deal"]["epoch"], own["deal"]["earlier"])
+        else:
+            set_epochs(self, own["epochs"])
         _seeds.set_states(generators_of(self), own["generators"])
         if own.get("random") and own["rank"] == rank:
             _seeds.restore(own["random"])
@@ -104,6 +108,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             "ranks": ranks,
             "settings": self._settings(),
             "generators": _seeds.states_of(generators_of(self)),
+            "epochs": epochs_of(self),
             "pass": self._place and self._place.state(),
         }
 
@@ -121,9 +126,29 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         if len(state["generators"]) != (own := len(generators_of(self))):
             raise ValueError(f"this loader has {own} generators, but {len(state['generators'])} in the state")
         # Each worker has its own copy of the dataset, and its own part of an iterable one.
-        saved = state["pass"]
-        if saved and saved["datasets"] and (not saved["finished"] or self._keeps_datasets()):
+        if self._marks_to_use(state):
             self._require_settings(state, "kind of dataset", "num_workers")
+
+    def _marks_to_use(self, state: State) -> list[State]:
+        saved = state["pass"]
+        in_use = saved and (not saved["finished"] or self._keeps_datasets())
+        return list(saved["datasets"].values()) if in_use else []
+
+    def _adopt(self, state: State, *, resized: bool) -> None:
+        """Another rank's state must not put this one on that rank's data."""
+        generators = generators_of(self)
+        seeded_alike = list(map(_seeds.seed_in, state["generators"])) == [
+            it.initial_seed() for it in generators
+        ]
+        if any("dataset" in mark or "iterator" in mark for mark in self._marks_to_use(state)):
+            reason = "it holds that rank's place in its dataset"
+        elif not seeded_alike and not resized:
+            reason = "its generator has another seed"
+        else:
+            if not seeded_alike:
+                state["generators"] = _seeds.states_of(generators)
+            return
+        raise ValueError(f"the loader's state is rank {state['rank']}'s, and {reason}. Load each rank's own")
 
     def _require_same_pass(self, state: State) -> None:
         self._require_settings(state, "kind of dataset", "dataset's length", "batch_size")

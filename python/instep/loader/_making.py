@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, MutableSequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 from instep._core import COLLATING, LOADING, STARTING
 from instep.loader import _seeds
@@ -59,6 +59,7 @@ class Maker:
         self._recipe = recipe
         self._dataset = recipe.dataset
         self.position = position
+        self.before_sample: Callable[[], object] | None = None
         self.skipped: list[tuple[str, str]] = []  # each sample's name, and what it raised
 
     def mark(self) -> Mark | None:
@@ -75,6 +76,8 @@ class Maker:
 
     def _collate(self, samples: Any) -> Any:
         self.position[0] = COLLATING
+        if self.before_sample:
+            self.before_sample()
         return self._recipe.collate_fn(samples)
 
 
@@ -89,7 +92,9 @@ class IndexedMaker(Maker):
         """`start_over` is called before each further try at a batch."""
         super().__init__(recipe, position)
         self._start_over = start_over
-        self._load_all = getattr(self._dataset, "__getitems__", None) if recipe.batched else None
+        self._load_all = (
+            self._dataset.__getitems__ if recipe.batched and _loads_at_once(self._dataset) else None
+        )
         _load_state(self._dataset, mark.dataset)
 
     def make(self, index: Any, left_out: Collection[int] = (), *, singly: bool = False) -> Any:
@@ -101,6 +106,8 @@ class IndexedMaker(Maker):
         for at, each in enumerate(index if recipe.batched else [index]):
             if at not in left_out:
                 position[0] = at
+                if self.before_sample:
+                    self.before_sample()
                 try:
                     samples.append(dataset[each])
                 except Exception as error:
@@ -115,12 +122,22 @@ class IndexedMaker(Maker):
         bad = set(left_out)
         if singly:
             bad |= self._find_bad(index, bad)
+        else:
+            try:
+                samples = self._load_without(index, bad)
+            except Exception:
+                bad |= self._find_bad(index, bad)
+                if not self._recipe.skips:
+                    raise
+            else:
+                return Nothing if samples is Nothing else self._collate(samples)
         try:
             samples = self._load_without(index, bad)
-        except Exception:
-            if singly or not (found := self._find_bad(index, bad)):
+        except Exception as error:
+            if not self._recipe.skips:
                 raise
-            samples = self._load_without(index, bad | found)
+            self._skip(index, error)  # they fail only together
+            return Nothing
         return Nothing if samples is Nothing else self._collate(samples)
 
     def _load_without(self, index: Any, bad: set[int]) -> Any:
@@ -155,6 +172,9 @@ class StreamMaker(Maker):
     def __init__(self, recipe: Recipe, position: MutableSequence[int], mark: Mark) -> None:
         super().__init__(recipe, position)
         position[0] = STARTING
+        # A dataset that was saved at the end of a pass may first go on from there, with nothing left.
+        may_be_spent = mark.dataset is not None and not mark.samples and not mark.ended
+        self._second_start = _seeds.snapshot() if may_be_spent else None
         _load_state(self._dataset, mark.dataset)
         self._samples: Iterator[Any] = iter(self._dataset)
         _load_state(self._samples, mark.iterator)
@@ -182,12 +202,19 @@ class StreamMaker(Maker):
         self._batches += 1
         samples: list[Any] = []
         failed: Exception | None = None
+        in_a_row = 0
         while len(samples) < recipe.batch_size and not self._ended:
             position[0] = self._count
+            if self.before_sample:
+                self.before_sample()
             try:
                 samples.append(next(self._samples))
-                failed = None
+                failed, in_a_row = None, 0
             except StopIteration:
+                if self._second_start and not self._count:
+                    _seeds.restore(self._second_start)
+                    self._samples, self._second_start = iter(self._dataset), None
+                    continue
                 self._ended = True
                 if failed is None:
                     break
@@ -197,7 +224,8 @@ class StreamMaker(Maker):
                 failed.add_note("It cannot be skipped, since the dataset's iterator ended with it.")
                 raise failed from None
             except Exception as error:
-                if not recipe.skips or len(self.skipped) >= MOST_SKIPS_IN_A_ROW:
+                in_a_row += 1
+                if not recipe.skips or in_a_row > MOST_SKIPS_IN_A_ROW:
                     self._count += 1
                     raise
                 self._skip(index, failed := error)
@@ -234,6 +262,13 @@ _SHORT.maxstring = _SHORT.maxother = 300
 
 def _shown(index: Any) -> str:
     return _SHORT.repr(index.tolist() if hasattr(index, "tolist") else index)
+
+
+def _loads_at_once(dataset: Any) -> bool:
+    """A `Subset` only passes the call on, or else loads its samples one by one."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
 
 
 def _is_stateful(source: object) -> bool:

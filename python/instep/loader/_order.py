@@ -26,6 +26,7 @@ class Order:
         self._indices: Iterator[Any] = iter(())
         self._start: dict[str, Any] = {}
         self._drawn = 0
+        self._ended = False
         self._last: Any = None
         self._again: list[tuple[int, Any]] = []
         self.open: dict[int, Any] = {}  # drawn and not yet given, by number
@@ -34,7 +35,7 @@ class Order:
         # A sampler may draw its seed in `iter`, or in the first `next`.
         self._start = {"at_iter": self._moment(), "samplers": list(map(_opening_of, self._samplers))}
         self._indices = itertools.repeat(None) if self._iterable else iter(self._source)
-        self._drawn, self.open = 0, {}
+        self._drawn, self._ended, self.open = 0, False, {}
 
     def draw(self) -> tuple[int, Any] | None:
         """A batch's number and its index, or indices."""
@@ -43,6 +44,7 @@ class Order:
         if not self._drawn:
             self._start["at_next"] = self._moment()
         if (index := next(self._indices, _END)) is _END:
+            self._ended = True
             return None
         number, self._drawn = self._drawn, self._drawn + 1
         # A sampler may go on to change its list.
@@ -51,7 +53,8 @@ class Order:
 
     def state(self) -> dict[str, Any]:
         waiting = {} if self._iterable else {number: _plain(index) for number, index in self.open.items()}
-        return self._start | {"drawn": self._drawn, "last": _plain(self._last), "open": waiting}
+        progress = {"drawn": self._drawn, "ended": self._ended, "last": _plain(self._last), "open": waiting}
+        return self._start | progress
 
     def resume(self, state: dict[str, Any], *, own: bool) -> None:
         """Uses up the generators. The indices in a state that is not this rank's `own` are not used."""
@@ -72,16 +75,20 @@ class Order:
                 as_before = not own or saved is None or _same(_plain(index), saved)
                 self.open[number] = (index.copy() if type(index) is list else index) if as_before else saved
         self._again = list(reversed(self.open.items()))
+        if state["ended"]:
+            # A sampler may draw at its end, as RandomSampler does, and the saved generators are past that.
+            next(self._indices, None)
+            self.end_here()
         if own and state["last"] is not None and not _same(_plain(self._last), state["last"]):
             tell(
                 "warning",
                 "warning: the loader's sampler gave other indices when it was run again, so the rest of this "
-                "epoch may repeat or miss samples. Let it draw from a `generator` attribute of its own",
+                "epoch may repeat or miss samples. Let it draw from a torch.Generator in its `generator`",
             )
 
     def end_here(self) -> None:
         """Only the open batches are still given."""
-        self._indices = iter(())
+        self._indices, self._ended = iter(()), True
 
     def return_to(self, state: dict[str, Any], moment: str) -> None:
         _seeds.restore(state[moment]["random"])
@@ -96,6 +103,17 @@ def generators_of(loader: DataLoader[Any]) -> list[torch.Generator]:
     return list({id(it): it for it in found if isinstance(it, torch.Generator)}.values())
 
 
+def epochs_of(loader: DataLoader[Any]) -> list[int | None]:
+    return list(map(_epoch_of, _samplers_of(loader)))
+
+
+def set_epochs(loader: DataLoader[Any], epochs: list[int | None]) -> None:
+    """For a sampler that counts its passes itself."""
+    for sampler, epoch in zip(_samplers_of(loader), epochs, strict=False):
+        if epoch is not None and _epoch_of(sampler) is not None:
+            _set_epoch(sampler, epoch)
+
+
 def _samplers_of(loader: DataLoader[Any]) -> list[Any]:
     """The one that gives the indices is first, and then what it wraps."""
     samplers = [_torch.index_sampler(loader)]
@@ -105,10 +123,19 @@ def _samplers_of(loader: DataLoader[Any]) -> list[Any]:
 
 
 def _opening_of(sampler: Any) -> Any:
-    if isinstance(sampler, Sampler):
-        return sampler._opening()
+    return sampler._opening() if isinstance(sampler, Sampler) else _epoch_of(sampler)
+
+
+def _epoch_of(sampler: Any) -> int | None:
     epoch = getattr(sampler, "epoch", None)
-    return epoch if type(epoch) is int and hasattr(sampler, "set_epoch") else None
+    return epoch if type(epoch) is int else None
+
+
+def _set_epoch(sampler: Any, epoch: int) -> None:
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    elif sampler.epoch != epoch:
+        sampler.epoch = epoch
 
 
 def _reopen(sampler: Any, opening: Any) -> None:
@@ -116,7 +143,7 @@ def _reopen(sampler: Any, opening: Any) -> None:
         sampler._require_fit(opening)
         sampler._start_at(opening["epoch"], opening["earlier"])
     elif opening is not None:
-        sampler.set_epoch(opening)
+        _set_epoch(sampler, opening)
 
 
 def _plain(index: Any) -> Any:

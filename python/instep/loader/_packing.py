@@ -1,5 +1,6 @@
 """Carries a batch through the ring: its structure as a pickle, and its tensors and arrays as blocks."""
 
+import copyreg
 import io
 import pickle
 import sys
@@ -62,6 +63,34 @@ class Packer(pickle.Pickler):
         elif kind is getattr(sys.modules.get("numpy"), "ndarray", None) and not value.flags.writeable:
             return value.copy(order="K").__reduce_ex__(5)  # torch's loader gives one that can be written
         return NotImplemented
+
+
+class TaskPacker(pickle.Pickler):
+    """An index may be an element of a tensor, whose own pickle would hold all of that tensor."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        self.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_index}
+        super().__init__(self._file)
+
+    def pack(self, task: object) -> bytes:
+        self._file.seek(0)
+        self._file.truncate()
+        try:
+            self.dump(task)
+        finally:
+            self.clear_memo()
+        return self._file.getvalue()
+
+
+def _reduce_index(index: torch.Tensor) -> Any:
+    if _torch.is_usual(index) and index.numel():
+        return _index_from, (index.tolist(), index.dtype)
+    return index.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+def _index_from(values: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu")
 
 
 def unpack(data: bytes, blocks: list[Any]) -> Any:

@@ -1,6 +1,5 @@
 """The loader's iterator with workers: it feeds them, gives their batches, and replaces those that fail."""
 
-import pickle
 import time
 from typing import Any
 
@@ -31,6 +30,7 @@ class Parallel(Pass):
         self._rank_and_ranks = _torch.rank_and_ranks()
         self._crew = Crew(self._workers, loader.prefetch_factor, loader.in_order, self._timeout)
         self._processes = Processes(self._crew, loader.multiprocessing_context)
+        self._packer = _packing.TaskPacker()
         self._serial = 0
 
     def begin(self, loader: DataLoader[Any], place: Place) -> None:
@@ -41,6 +41,7 @@ class Parallel(Pass):
         self._suspicions: dict[int, Suspicions] = {}
         self._unsettled: tuple[int, Mark] | None = None  # the worker and the mark of the batch in hand
         self._has_more = True
+        self._samplers_error: Exception | None = None
         self._crew.begin_pass(place.turn)
         for worker, mark in place.marks.items():
             if mark.ended:
@@ -65,7 +66,7 @@ class Parallel(Pass):
         crew, order = self._crew, self.place.order
         while self._has_more and crew.has_vacancy():
             if (drawn := order.draw()) is not None:
-                crew.submit(drawn[0], pickle.dumps((self._opening, *drawn)))
+                crew.submit(drawn[0], self._packer.pack((self._opening, *drawn)))
                 continue
             self._has_more = False
             if not self._persists:
@@ -73,7 +74,9 @@ class Parallel(Pass):
 
     def _take(self) -> Any:
         crew = self._crew
-        # Before the wait, so that an error of the sampler's costs no batch.
+        if (error := self._samplers_error) is not None:
+            self._samplers_error = None
+            raise error
         self._feed()
         if (delivery := crew.take() or self._wait()) is None:
             if not self._persists:
@@ -93,11 +96,14 @@ class Parallel(Pass):
         if batch is Ended:
             crew.retire(worker)
             batch = Nothing
-        self._settle(number)
-        self._failed = None
-        self._feed()
+        try:
+            self._feed()
+        except Exception as failure:
+            self._samplers_error = failure  # the batch in hand is given first
         if self._pinner is not None and (coming := crew.peek()):
             self._pinner.start(*coming[1:])
+        self._settle(number)
+        self._failed = None
         return batch
 
     def _settle(self, number: int) -> None:
@@ -176,7 +182,10 @@ class Parallel(Pass):
             suspicions.traced = position
         culprit = crew.blame(worker, _troubles.failure_of(status), position)
         if culprit == Culprit.CHANCE:
-            tell("worker_replaced", f"{what}{where}; a new worker makes its batches again", pid=pid)
+            mark = self.place.marks.get(worker, Mark())
+            rereads = mark.samples > 0 and mark.dataset is None and mark.iterator is None
+            how = ", by reading the dataset from its start, which must give the same order" * rereads
+            tell("worker_replaced", f"{what}{where}; a new worker makes its batches again{how}", pid=pid)
         elif culprit == Culprit.SAMPLE and recipe.skips and not recipe.iterable:
             suspicions.left_out.add(position)
             self._tell_of_skips([(at, f"{what}{where}, and not for the first time")])

@@ -1,6 +1,7 @@
 """The loader's iterator, and its form without workers."""
 
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from typing import Any, NoReturn, Self
 
@@ -99,11 +100,16 @@ class InProcess(Pass):
                     place.order.return_to(resumed, "at_next")
                 self._maker.catch_up(mark)
         place.maker = self._maker
+        if recipe.iterable:
+            weakref.finalize(self, place.leave).atexit = False
 
     def _take(self) -> Any:
         if (drawn := self.place.order.draw()) is None:
             return Ended
-        (self._failed, index), maker = drawn, self._maker
+        (self._failed, index), maker, place = drawn, self._maker, self.place
+        # What a batch has used up before it fails must not count as done.
+        place.maker = maker
+        place.take_mark()
         try:
             batch = maker.make(index)
         except Exception as error:
@@ -112,6 +118,7 @@ class InProcess(Pass):
         finally:
             if maker.skipped:
                 self._tell_of_skips(maker.skipped)
+        place.maker = maker
         self._settle(drawn[0])
         self._failed = None
         return _torch.pinned(batch) if self._pins else batch

@@ -18,12 +18,23 @@ class Place:
     given: int = 0
     finished: bool = False
     marks: dict[int, Mark] = field(default_factory=dict)  # by worker, after its last batch that was given
-    maker: Maker | None = None  # where there are no workers
+    maker: Maker | None = None  # where there are no workers, while it is between two batches
+
+    def take_mark(self) -> None:
+        """Lets go of the maker."""
+        self.marks, self.maker = self._marks(), None
+
+    def leave(self) -> None:
+        """The dataset's generator is closed with the loop's iterator, as in torch."""
+        if not self.finished:
+            self.take_mark()
+
+    def _marks(self) -> dict[int, Mark]:
+        if self.maker is None:
+            return self.marks
+        return {0: mark} if (mark := self.maker.mark()) else {}
 
     def state(self) -> dict[str, Any]:
-        marks = self.marks
-        if self.maker is not None:
-            marks = {0: mark} if (mark := self.maker.mark()) else {}
         return {
             "base_seed": self.base_seed,
             "key": self.key,
@@ -32,7 +43,7 @@ class Place:
             "given": self.given,
             "finished": self.finished,
             "order": self.order.state(),
-            "datasets": {worker: _plain(mark) for worker, mark in marks.items()},
+            "datasets": {worker: _plain(mark) for worker, mark in self._marks().items()},
         }
 
     @classmethod

@@ -65,6 +65,9 @@ class Processes:
 def _end(crew: Crew, by_number: dict[int, BaseProcess]) -> None:
     crew.dismiss()
     _see_off(list(by_number.values()))
+    for number, process in by_number.items():
+        if process in _leaving:
+            crew.abandon(number)
     by_number.clear()
     crew.close()
     if util.is_exiting():
@@ -142,4 +145,5 @@ class _Shipped:
 
 
 def _run(luggage: _Luggage | _Shipped) -> None:
-    _worker.work(*luggage.open(), forked=isinstance(luggage, _Luggage))
+    descriptors, read_brief = luggage.open()
+    _worker.work(descriptors, read_brief, forked=isinstance(luggage, _Luggage))

@@ -75,6 +75,10 @@ def states_of(generators: Sequence[torch.Generator]) -> list[bytes]:
     return [_random.bytes_of(generator.get_state()) for generator in generators]
 
 
+def seed_in(state: bytes) -> int:
+    return torch.Generator().set_state(_random.tensor_of(state)).initial_seed()
+
+
 def set_states(generators: Sequence[torch.Generator], states: Sequence[bytes]) -> None:
     for generator, state in zip(generators, states, strict=True):
         generator.set_state(_random.tensor_of(state))

@@ -161,11 +161,12 @@ class _Shift:
 
     def _make_suspect(self, maker: IndexedMaker | StreamMaker, index: Any) -> Any:
         suspicions = self._brief.suspicions
-        with (
-            contextlib.nullcontext()
-            if suspicions.traced is None
-            else _tracing(self._worker, suspicions.traced)
-        ):
+        with contextlib.ExitStack() as stack:
+            if suspicions.traced is not None:
+                stack.enter_context(_tracing(self._worker, suspicions.traced))
+            # Each sample has the whole timeout, so that none is blamed for the time of those before it.
+            maker.before_sample = self._worker.note_progress
+            stack.callback(setattr, maker, "before_sample", None)
             return maker.make(index, suspicions.left_out, singly=True)
 
     def _mark(self, maker: IndexedMaker | StreamMaker) -> tuple[Any, ...] | None:

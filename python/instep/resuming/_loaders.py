@@ -39,7 +39,9 @@ def resume(loader: "DataLoader[Any]", saved: dict[str, Any], kept: range) -> lis
         return None
     if not kept or begun["datasets"]:
         return []
-    order = begun["order"] | {"drawn": kept.stop, "last": None, "open": dict.fromkeys(kept)}
+    order = begun["order"] | {"drawn": kept.stop, "ended": False, "last": None, "open": dict.fromkeys(kept)}
     earlier = saved | {"pass": begun | {"order": order, "turn": kept.start, "finished": False}}
     batches: Iterator[Any] = loader._resume(earlier, only_open=True)
-    return list(batches)
+    made = list(batches)
+    loader.load_state_dict(saved)  # the sampler has been back at the start of its pass
+    return made

@@ -124,6 +124,7 @@ void bind_crew(py::module_& module) {
       .def("blame", &Crew::blame)
       .def("give_up_batch", &Crew::give_up_batch)
       .def("dismiss", &Crew::dismiss)
+      .def("abandon", &Crew::abandon)
       .def("close", &Crew::close);
 }
 

@@ -58,6 +58,8 @@ class Crew {
 
   // Tells the workers to end.
   void dismiss();
+  // For one that still runs: `close` then leaves its memory as it is.
+  void abandon(int worker) const { link(worker).batches->abandon(); }
   // Frees all memory but that of batches in use.
   void close();
 

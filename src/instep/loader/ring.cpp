@@ -197,6 +197,9 @@ void Receiver::give_back(Offset block) {
     push(arena_, lists_of(arena_).returned, block);
     return;
   }
+  if (abandoned_) {
+    return;
+  }
   const Offset start = next == held_.begin() ? Arena::kReserved : std::prev(next)->second;
   arena_.discard({start, (next == held_.end() ? kNoEnd : next->first) - start});
 }
@@ -212,6 +215,12 @@ void Receiver::give_back_inherited() {
     }
     give_back(oldest.block);
   }
+}
+
+void Receiver::abandon() {
+  const std::lock_guard lock(mutex_);
+  closed_ = abandoned_ = true;
+  arena_.close_descriptor();
 }
 
 void Receiver::close() {

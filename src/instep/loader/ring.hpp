@@ -73,6 +73,8 @@ class Receiver : public std::enable_shared_from_this<Receiver> {
   void receive(std::deque<Message>& messages);
   // Keeps only the memory of blocks that are in use, and gives that back as they are dropped.
   void close();
+  // For a sender that still uses its blocks: all memory stays until both sides have let go of all of it.
+  void abandon();
 
  private:
   struct Inherited {
@@ -92,6 +94,7 @@ class Receiver : public std::enable_shared_from_this<Receiver> {
   std::map<Offset, Offset> held_;  // each block's end
   std::deque<Inherited> inherited_;
   bool closed_ = false;
+  bool abandoned_ = false;
 };
 
 }  // namespace instep::loader

@@ -40,6 +40,17 @@ class AtOnce(Indexed):
         return [self[index + 1] for index in indices]
 
 
+class Batched(Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitems__(self, indices):
+        return [self.inner[index] for index in indices]
+
+
 def noise():
     return torch.rand(1).item(), random.random(), numpy.random.rand()
 
@@ -81,6 +92,27 @@ class StatefulStream(Stream):
 
     def load_state_dict(self, state):
         self.done = state["done"]
+
+
+class StreamThatResumesOnce(Stream):
+    """Its state stays at the end of a pass until the next begins."""
+
+    start = done = 0
+
+    def __iter__(self):
+        self.done, self.start = self.start, 0
+        return self.rest()
+
+    def rest(self):
+        for key in self.part()[self.done :]:
+            self.done += 1
+            yield self.sample(key)
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.start = state["done"]
 
 
 class StreamOfStatefulIterators(Stream):

@@ -5,6 +5,7 @@ import random
 import re
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def test_sample_that_ends_every_worker_is_named_with_the_stack(how):
 @pytest.mark.parametrize("how", ["raise", "segfault", "kill", "hang"])
 def test_bad_samples_are_skipped_and_logged(how, at_once, capfd):
     bad = {4} if how == "hang" else {0, 4, 6, 7, 8}
-    dataset = Subset(Faulty(11, bad, how), range(11)) if at_once else Faulty(11, bad, how)
+    dataset = samples.Batched(Faulty(11, bad, how)) if at_once else Faulty(11, bad, how)
     batches = list(loader_of(dataset, how, on_error="skip"))
     assert flat(batches) == [index for index in range(11) if index not in bad] and all(map(len, batches))
     logged = re.findall(r"left out sample (\d+): .*samples.py:\d+", capfd.readouterr().err)
@@ -65,13 +66,58 @@ def test_bad_samples_are_skipped_and_logged(how, at_once, capfd):
 @pytest.mark.parametrize("at_once", [False, True])
 @pytest.mark.parametrize("count", [0, 2])
 def test_exception_keeps_its_type_and_names_the_sample(count, at_once):
-    dataset = Subset(Faulty(9, {4}, "raise"), range(9)) if at_once else Faulty(9, {4}, "raise")
+    dataset = samples.Batched(Faulty(9, {4}, "raise")) if at_once else Faulty(9, {4}, "raise")
     batches = iter(instep.DataLoader(dataset, 3, num_workers=count))
     next(batches)
     with pytest.raises(KeyError, match=r"at sample 4\b") as caught:
         next(batches)
     assert count == 0 or "in misbehave" in str(caught.value)
     assert flat(batches) == [6, 7, 8]
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_errors_that_do_not_come_again_are_skipped_too(count, tmp_path, capfd):
+    class Together(samples.Batched):
+        def __getitems__(self, indices):
+            return samples.misbehave("raise") if indices == [2, 3] else indices
+
+    def given(dataset):
+        return flat(instep.DataLoader(dataset, 2, num_workers=count, on_error="skip"))
+
+    assert given(Subset(Faulty(4, {1}, "raise", tmp_path / "a"), range(4))) == [0, 2, 3]
+    assert given(Subset(samples.Batched(Faulty(4, {1}, "raise", tmp_path / "b")), range(4))) == [0, 1, 2, 3]
+    assert given(Together(range(5))) == [0, 1, 4]
+    assert re.findall("left out (.*?):", capfd.readouterr().err) == ["sample 1", "samples [2, 3]"]
+
+
+def test_sample_is_not_blamed_for_the_time_of_those_before_it():
+    class Slow(samples.Indexed):
+        def __getitem__(self, index):
+            return time.sleep(0.15) or index
+
+    assert flat(instep.DataLoader(Slow(8), 8, num_workers=1, timeout=0.8, on_error="skip")) == list(range(8))
+
+
+def test_only_failures_in_a_row_count_against_a_large_batch(capfd):
+    class Mapped(IterableDataset):
+        def __iter__(self):
+            return map(Faulty(0, range(0, 2200, 2), "raise").__getitem__, range(2200))
+
+    assert flat(instep.DataLoader(Mapped(), 2000, on_error="skip")) == list(range(1, 2200, 2))
+
+
+def test_samplers_error_costs_no_batch():
+    def indices():
+        yield from range(5)
+        raise OSError("planted")
+
+    given = []
+    loader = instep.DataLoader(range(9), None, sampler=indices(), num_workers=1)
+    with pytest.raises(OSError, match="planted"):
+        given += loader
+    mended = instep.DataLoader(range(9), None, sampler=range(9), num_workers=1)
+    mended.load_state_dict(loader.state_dict())
+    assert given + list(mended) == list(range(9))
 
 
 def test_without_workers_a_sample_is_skipped_too(capfd):
@@ -130,7 +176,7 @@ def test_iterable_skips_only_what_it_can_go_on_from(capfd):
     "dataset",
     [
         samples.Augmented(60),
-        Subset(samples.Augmented(60), range(60)),
+        samples.Batched(samples.Augmented(60)),
         samples.Counting(60),
         samples.Stream(33, noisy=True),
         samples.StatefulStream(33, noisy=True),

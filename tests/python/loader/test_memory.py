@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy
 import torch
 
+import harness
 import instep
 
 MEBIBYTE = 2**20
@@ -96,3 +97,32 @@ def test_forked_child_keeps_a_batch_that_its_parent_has_dropped():
         status = os.waitpid(child, 0)[1]
     assert status == 0 and address not in meanwhile
     assert address in {values.data_ptr() for values, _ in list(itertools.islice(batches, 20))}
+
+
+def test_worker_that_finishes_its_sample_after_a_break_keeps_its_memory(tmp_path):
+    class Caching(Filled):
+        def __getitem__(self, index):
+            clip = torch.utils.data.default_collate([torch.ones(MEBIBYTE)])
+            if index == 1:
+                (tmp_path / "busy").touch()
+                harness.eventually((tmp_path / "left").exists, 10)
+                (tmp_path / f"mean {clip.mean().item()}").touch()
+            return clip
+
+    for _ in instep.DataLoader(Caching(), num_workers=1):
+        harness.eventually((tmp_path / "busy").exists, 10)
+        break
+    del _
+    (tmp_path / "left").touch()
+    harness.eventually(lambda: list(tmp_path.glob("mean*")), 10)
+    assert (tmp_path / "mean 1.0").exists()
+
+
+def test_index_that_is_an_element_of_a_tensor_travels_alone():
+    class Sizes(Filled):
+        def __getitem__(self, index):
+            return index, index.untyped_storage().nbytes()
+
+    sampler = torch.arange(1000, dtype=torch.int32)[5:7]
+    indices, sizes = next(iter(instep.DataLoader(Sizes(), 2, sampler=sampler, num_workers=1)))
+    assert (indices.tolist(), indices.dtype, sizes.tolist()) == ([5, 6], torch.int32, [4, 4])

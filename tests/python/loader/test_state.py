@@ -30,16 +30,18 @@ def through_a_file(state):
 def arguments(seed):
     choose = random.Random(seed).choice
     streams = [samples.Stream, samples.StatefulStream, samples.StreamOfStatefulIterators]
+    streams.append(samples.StreamThatResumesOnce)
     dataset = choose(
         [samples.Augmented(21)] * 3 + [samples.Counting(21)] + [it(12, noisy=True) for it in streams]
     )
-    options = {"dataset": dataset, "batch_size": choose([None, 2, 5]), "num_workers": choose([0, 1, 2, 3])}
+    options = {"dataset": dataset, "batch_size": choose([None, 2, 3, 5]), "num_workers": choose([0, 1, 2, 3])}
     if not isinstance(dataset, data.IterableDataset):
         generator = torch.Generator().manual_seed(seed)
         options |= choose(
             [
                 {"shuffle": True},
                 {"sampler": data.RandomSampler(dataset, True, 40, generator)},
+                {"shuffle": True, "generator": generator},
                 {"sampler": Eager(21)},
                 {"sampler": instep.Sampler(dataset)},
                 {"sampler": data.DistributedSampler(dataset, 1, 0)},
@@ -80,6 +82,60 @@ def test_loader_goes_on_exactly_from_any_place(seed):
         loader.load_state_dict(state)
         given += train(loader, given[0][0]) if given else []
         assert_same(given, [place[:2] for place in places[at + 1 :]])
+
+
+class CountsItsPasses(Eager):
+    epoch = 0
+
+    def __iter__(self):
+        yield from random.Random(self.epoch).sample(range(self.length), self.length)
+        self.epoch += 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", ["generator", "counting", "stream"])
+def test_next_epoch_follows_from_every_place_near_the_end(kind, workers):
+    def loader():
+        if kind == "stream":
+            dataset = samples.StreamThatResumesOnce(6)
+            return instep.DataLoader(dataset, 2, num_workers=workers, persistent_workers=workers > 0)
+        shuffled = data.RandomSampler(range(6), generator=torch.Generator())
+        sampler = shuffled if kind == "generator" else CountsItsPasses(6)
+        return instep.DataLoader(range(6), 2, sampler=sampler, num_workers=workers)
+
+    first = loader()
+    places = [(epoch, batch, first.state_dict()) for epoch, batch in train(first)]
+    for at in range(4, 8):
+        second = loader()
+        second.load_state_dict(places[at][2])
+        assert_same(list(train(second, places[at][0])), [place[:2] for place in places[at + 1 :]])
+
+
+@pytest.mark.parametrize("kind", [samples.Stream, samples.StatefulStream])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_items_of_a_batch_that_raised_are_not_lost(kind, workers, monkeypatch):
+    loader = instep.DataLoader(kind(6), 2, num_workers=workers)
+    with monkeypatch.context() as patch, pytest.raises(KeyError):
+        patch.setitem(samples.SHAPES, "number", lambda key: samples.misbehave("raise") if key == 3 else key)
+        list(loader)
+    mended = instep.DataLoader(kind(6), 2, num_workers=workers)
+    mended.load_state_dict(loader.state_dict())
+    assert [batch.tolist() for batch in mended] == [[2, 3], [4, 5]]
+
+
+def test_break_closes_the_datasets_generator_and_keeps_the_place():
+    class Closing(samples.StatefulStream):
+        def __iter__(self):
+            try:
+                yield from super().__iter__()
+            finally:
+                self.done = -1
+
+    loader = instep.DataLoader(Closing(4), 2)
+    next(iter(loader))
+    assert loader.dataset.done == -1
+    loader.load_state_dict(loader.state_dict())
+    assert [batch.tolist() for batch in loader] == [[2, 3]]
 
 
 def test_loader_with_its_own_generator_leaves_the_global_one_alone():
@@ -244,6 +300,20 @@ def test_each_sample_is_dealt_once_while_the_number_of_ranks_changes(seed, throu
     assert sorted(dealt) == list(dataset)
     sampler.set_epoch(6)
     assert len(list(sampler)) == len(sampler) == len(dataset) // ranks
+
+
+@pytest.mark.parametrize("reason", ["another seed", "place in its dataset"])
+def test_state_that_would_give_another_ranks_data_is_refused(reason):
+    def loader(rank):
+        if reason == "another seed":
+            return instep.DataLoader(range(9), 2, True, generator=torch.Generator().manual_seed(rank))
+        return instep.DataLoader(samples.StatefulStream(9), 2)
+
+    with seat(0, 2):
+        next(iter(first := loader(0)))
+        state = first.state_dict()
+    with seat(1, 2), pytest.raises(ValueError, match=f"rank 0's, and .*{reason}"):
+        loader(1).load_state_dict(state)
 
 
 def test_first_ranks_state_serves_the_others_and_only_our_sampler_changes_their_number():
