@@ -75,7 +75,8 @@ void Process::sample(os::Time now, const std::map<pid_t, std::shared_ptr<Process
 
   std::vector<pid_t> tree = os::descendants_of(facts.pid);
   // However many children there are, the stack that matters is read.
-  std::ranges::stable_partition(tree, [&](pid_t child) { return child == facts.data_wait.worker; });
+  std::stable_partition(tree.begin(), tree.end(),
+                        [&](pid_t child) { return child == facts.data_wait.worker; });
   for (const pid_t child : std::span(tree).first(std::min(tree.size(), kMaxChildStacks))) {
     // A forked child keeps its parent's addresses.
     const auto known = others.find(child);

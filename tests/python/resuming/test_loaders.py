@@ -76,25 +76,28 @@ def train(rank, kind, kills):
     return model.state_dict(), seen
 
 
-@pytest.mark.parametrize("kind", ["alone", "bar", "persistent", "in_state", "sampler", "stream", "stateful"])
-def test_kills_change_no_batch(launch, kind):
-    kills = [(1, 0, 2), (0, 0, 3), (0, 1, "start"), (1, 1, 5), (0, 1, "end")]
+def results_through(launch, kind, kills):
+    """They must be those of an undisturbed run."""
     calm, disturbed = (launch(train, args=(kind, it)) for it in ([], kills))
     assert calm.results and disturbed.results, (calm.verdict, disturbed.verdict)
     assert differences(disturbed.results, calm.results) == []
     assert len(disturbed.events("restarting")) == len(kills)
     assert not disturbed.events("warning") and not disturbed.events("message")
+    return calm.results
+
+
+@pytest.mark.parametrize("kind", ["alone", "bar", "persistent", "in_state", "sampler", "stream", "stateful"])
+def test_kills_change_no_batch(launch, kind):
+    kills = [(1, 0, 2), (0, 0, 3), (0, 1, "start"), (1, 1, 5), (0, 1, "end")]
+    results = results_through(launch, kind, kills)
     if kind == "sampler":
-        assert sorted(key for _, seen in calm.results for key in seen["keys"]) == sorted([*range(21)] * 3)
+        assert sorted(key for _, seen in results for key in seen["keys"]) == sorted([*range(21)] * 3)
 
 
 @pytest.mark.parametrize("kind", ["own_place", "stateful_in_state", "generator_in_state"])
 def test_rank_that_has_run_out_does_not_begin_its_next_pass_early(launch, kind):
     kills = [(0, 0, 2), (0, 0, 5), (0, 0, "end"), (1, 1, 4), (1, 1, "end")]
-    calm, disturbed = (launch(train, args=(kind, it)) for it in ([], kills))
-    assert calm.results and disturbed.results, (calm.verdict, disturbed.verdict)
-    assert differences(disturbed.results, calm.results) == []
-    assert len(disturbed.events("restarting")) == len(kills)
+    assert all(seen["keys"] for _, seen in results_through(launch, kind, kills))
 
 
 def test_script_is_mended_by_skipping_and_goes_on_from_the_bad_batch(launch, tmp_path):
