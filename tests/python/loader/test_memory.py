@@ -99,7 +99,8 @@ def test_forked_child_keeps_a_batch_that_its_parent_has_dropped():
     assert status == 0 and address not in meanwhile
     # Its memory may be joined with a neighbour's or cut up, so no later batch need begin where it did.
     later = list(itertools.islice(batches, 20))
-    assert all(holds(*batch) for batch in later) and any(ctypes.string_at(address, 4096))
+    assert all(holds(values, index.item()) for values, index in later)
+    assert any(ctypes.string_at(address, 4096))
 
 
 def test_worker_that_finishes_its_sample_after_a_break_keeps_its_memory(tmp_path):
