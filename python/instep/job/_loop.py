@@ -55,12 +55,14 @@ class Batches:
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(job.epoch)
         job.in_loop = True
+        supply = _Supply(place, functools.partial(self._open, place), self._accumulate or 1)
         try:
-            yield from self._run(_Supply(place, functools.partial(self._open, place), self._accumulate or 1))
+            yield from self._run(supply)
         finally:
             job.in_loop = False
             if job.custody:
-                job.custody.bookmark.close()
+                job.custody.bookmark.close(ran_out=supply.ran_out)
+        del supply  # its batches must not stay through the save that may follow
         if job.custody:
             job.custody.end_loop()
 

@@ -5,10 +5,12 @@ compared with what it was, and it is asked only when that has changed.
 """
 
 import array
+import contextlib
 import ctypes
 import pickle
 import random
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +71,15 @@ def restore(state: RandomState, device: torch.device) -> None:
     torch.default_generator.set_state(tensor_of(state.cpu))
     if state.device and device.type != "cpu":
         torch.get_device_module(device).set_rng_state(tensor_of(state.device), device)
+
+
+@contextlib.contextmanager
+def put_back(device: torch.device) -> Iterator[None]:
+    before = capture(device)
+    try:
+        yield
+    finally:
+        restore(before, device)
 
 
 def bytes_of(state: torch.Tensor) -> bytes:

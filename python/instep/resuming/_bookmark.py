@@ -1,6 +1,5 @@
 """Leads a restarted script through its loops to the resume point, and notes each later one."""
 
-import contextlib
 import pickle
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -27,6 +26,8 @@ class Bookmark:
         self._start: LoopStart | None = None
         self._place = Place()
         self._loader: Any = None  # an instep.DataLoader, during its loop
+        self._keeper: str | None = None  # names any other loader in `state`, during its loop
+        self._loaded_open: set[str] = set()  # those that were restored to a pass which a `break` had left
         self._note_start()
         recorder.at_point(self._place)
 
@@ -44,6 +45,8 @@ class Bookmark:
         self._place = place if place.loop == shared["loop"] else Place(shared["loop"])
         self._load()
         self._recorder.loaders_place = lambda: self._own.get("loader")
+        self._loaded_open = set(self._own.get("left_open", ()))
+        self._recorder.left_open = set(self._loaded_open)
         job.outer_loops = shared["outer_loops"]
         self._recorder.at_point(self._place)
         job.outer_loops = 0
@@ -96,44 +99,50 @@ class Bookmark:
         """The rest of the loop's batches, and the last good ones before them if they may be needed."""
         state = self._job.state
         kept = range(*place.filler) if needs_filler else range(0)
-        knows_its_place = _place.keeps_own_place(iterable, state.loaders)
+        keeper = _place.keeper_of_place(iterable, state.loaders)
         if (loader := _loaders.loader_in(iterable, state.loaders)) is not None:
             self._loader, loader._loop = loader, place.loop
             self._recorder.loaders_place = loader._state
             if place.has_begun and (saved := self._own.get("loader")):
-                with self._random_put_back():
+                with _random.put_back(state.device):
                     earlier = _loaders.resume(loader, saved, kept)
                 if earlier is not None:
                     return iter(() if place.ran_out else iterable), earlier
-            elif self._own and knows_its_place:
+            elif self._own and keeper is not None:
                 _loaders.end_loaded_pass(loader)
+        elif keeper is not None:
+            self._follow(keeper, place)
         if not place.has_begun or self._start is None:
             return _place.open_at(iterable, 0, range(0))
-        if knows_its_place:
+        if keeper is not None:
             # A DataLoader draws a seed here, as it did when the loop began.
-            with self._random_put_back():
+            with _random.put_back(state.device):
                 return iter(() if place.ran_out else iterable), []
         if not _place.is_indexed(iterable) and self._job.link.rank == 0:
             tell("message", f"reading past {place.taken} batches again, since their iterable is not indexed")
-        with self._random_put_back():
+        with _random.put_back(state.device):
             _random.restore(self._start.random, state.device)
             return _place.open_at(iterable, place.taken, kept)
 
-    def close(self) -> None:
+    def _follow(self, keeper: Any, place: Place) -> None:
+        self._keeper = self._job.state.named([keeper])[0][0]
+        if self._keeper in self._loaded_open and not place.has_begun and isinstance(keeper, Iterable):
+            # Its next iterator would go on with the old pass, so that one is left as the `break` left it.
+            with _random.put_back(self._job.state.device):
+                iter(keeper)
+        self._loaded_open.discard(self._keeper)
+        self._recorder.left_open.discard(self._keeper)
+
+    def close(self, *, ran_out: bool) -> None:
         """However the loop has ended. The loader is let go, since its workers last as long as it does."""
+        keeper, self._keeper = self._keeper, None
+        if keeper is not None and not ran_out:
+            self._recorder.left_open.add(keeper)
         loader, self._loader = self._loader, None
         if loader is None:
             return
         loader._loop, last = None, loader._state()
         self._recorder.loaders_place = lambda: last
-
-    @contextlib.contextmanager
-    def _random_put_back(self) -> Iterator[None]:
-        before = _random.capture(self._job.state.device)
-        try:
-            yield
-        finally:
-            _random.restore(before, self._job.state.device)
 
     def note_head(self) -> None:
         """The program's own code runs from here to the next loop."""

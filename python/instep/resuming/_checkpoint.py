@@ -140,6 +140,7 @@ def load_small_state(
         _entries.load_settings(state.entries[name], settings)
     for ddp, flag in zip(state.ddps, shared["forward_sync"], strict=False):
         ddp.require_forward_param_sync = flag
+    recorder.note_load()
     recorder.buffers.load(own["buffers"])
     job.metrics.totals = dict(own["metrics"])
     job.wants_to_stop = own["stops"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from instep.job._team import tell
-from instep.resuming._place import keeps_own_place
+from instep.resuming._place import keeper_of_place
 
 if TYPE_CHECKING:
     from instep.loader._loader import DataLoader
@@ -20,7 +20,8 @@ def loader_in(iterable: Any, in_state: list[Any]) -> "DataLoader[Any] | None":
     loader = iterable.iterable if is_bar else iterable
     if not isinstance(loader, module.DataLoader) or type(loader).__iter__ is not module.DataLoader.__iter__:
         return None
-    return None if keeps_own_place(iterable, [it for it in in_state if it is not loader]) else loader
+    others = [it for it in in_state if it is not loader]
+    return loader if keeper_of_place(iterable, others) is None else None
 
 
 def end_loaded_pass(loader: "DataLoader[Any]") -> None:

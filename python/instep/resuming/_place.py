@@ -91,7 +91,8 @@ class Generators:
         return dict(list((self.saved | met).items())[-_MOST_GENERATORS:])
 
 
-def keeps_own_place(iterable: object, in_state: list[Any]) -> bool:
+def keeper_of_place(iterable: object, in_state: list[Any]) -> Any:
+    """The part of it that is in the Job's state, or None."""
     parts = list(parts_of(iterable))
     loader = next((part for part in parts if isinstance(part, DataLoader)), None)
     if loader is not None and isinstance(loader.dataset, IterableDataset):
@@ -102,7 +103,7 @@ def keeps_own_place(iterable: object, in_state: list[Any]) -> bool:
             f"the {type(keeper).__name__} in the Job's state cannot know its place, since the loader's "
             "workers run ahead of training. Take it out of the state, or put a loader with state_dict there"
         )
-    return keeper is not None
+    return keeper
 
 
 def is_indexed(iterable: object) -> bool:

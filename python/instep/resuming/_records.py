@@ -42,6 +42,8 @@ class Recorder:
         self.place = Place()
         self.loop_start = b""
         self.loaders_place: Callable[[], Any] = lambda: None  # of the loop's instep.DataLoader
+        self.left_open: set[str] = set()  # loaders in `state` whose latest pass was left by a `break`
+        self._loaders_just_loaded = False
         self._file = io.BytesIO()
         self._pickler = pickle.Pickler(self._file, pickle.HIGHEST_PROTOCOL)
         self._pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
@@ -62,6 +64,9 @@ class Recorder:
         self._small = state.named([*state.small, *state.scalers])
         self._optimizers = state.named(state.optimizers)
         self._dicts, self._loaders = state.named(state.dicts), state.named(state.loaders)
+
+    def note_load(self) -> None:
+        self._loaders_just_loaded = True
 
     def at_point(self, place: Place, *, fetches: bool = True) -> None:
         """A batch that is in hand will be fetched again, so what that changes stays as it was before."""
@@ -86,10 +91,17 @@ class Recorder:
         self._put(self.point, True, b"", own, self._moving_parts())
 
     def _moving_parts(self) -> tuple[bytes, ...]:
-        named, place = {name: it.state_dict() for name, it in self._loaders}, self.loaders_place()
-        return self._dumps((named, place)) if named or place else b"", *_random.capture(
-            self._job.state.device
-        )
+        named, place = self._loaders_states(), self.loaders_place()
+        loaders = self._dumps((named, place, sorted(self.left_open))) if named or place else b""
+        return loaders, *_random.capture(self._job.state.device)
+
+    def _loaders_states(self) -> dict[str, Any]:
+        if not self._loaders_just_loaded:
+            return {name: it.state_dict() for name, it in self._loaders}
+        self._loaders_just_loaded = False
+        # torchdata's loader makes its iterator again when it is first asked, and draws a seed for that.
+        with _random.put_back(self._job.state.device):
+            return self._loaders_states()
 
     def _put_point(self, point: int, place: Place, moving: tuple[bytes, ...], *, cut_short: bool) -> None:
         job = self._job
@@ -169,7 +181,7 @@ def _own_of(rank: int, ranks: list[_RankRecords], witness: _RankRecords) -> dict
     source = ranks[real[0]] if real and real[0] != 0 else records
     ran_filler = real and real[0] == 0 and rank not in real
     buffers = (records.before if ran_filler else None) or source.latest
-    loaders, loaders_place = pickle.loads(parts[_LOADERS]) if parts[_LOADERS] else ({}, None)
+    loaders, loaders_place, left_open = pickle.loads(parts[_LOADERS]) if parts[_LOADERS] else ({}, None, [])
     return {
         "place": place,
         "stops": stops,
@@ -177,6 +189,7 @@ def _own_of(rank: int, ranks: list[_RankRecords], witness: _RankRecords) -> dict
         "dicts": dicts,
         "loaders": loaders,
         "loader": loaders_place,
+        "left_open": left_open,
         "random": _random.as_plain(_random.RandomState(*parts[_RANDOM:_BUFFERS])),
         "loop_start": pickle.loads(parts[_LOOP_START]).as_plain(),
         # An average's buffers change after the vote, so the donor's stand in for them.

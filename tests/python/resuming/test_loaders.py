@@ -23,7 +23,53 @@ class Bar:
         yield from self.iterable
 
 
+class Resuming:
+    """Behaves as torchdata's loader: only the first pass after `load_state_dict` goes on from that place,
+    and being asked for its state after that draws a random number."""
+
+    def __init__(self, length):
+        self.length, self.passes, self.given = length, 0, length
+        self.loaded = self.asked = False
+
+    def __iter__(self):
+        if not self.loaded or self.given == self.length:
+            self.passes, self.given = self.passes + 1, 0
+        self.loaded = False
+        return self.rest()
+
+    def rest(self):
+        while self.given < self.length:
+            self.given += 1
+            yield torch.tensor([100 * self.passes + self.given]), *torch.rand(3, 1, dtype=torch.float64)
+
+    def state_dict(self):
+        if not self.asked:
+            torch.rand(1)
+        self.asked = True
+        return {"passes": self.passes, "given": self.given}
+
+    def load_state_dict(self, state):
+        self.passes, self.given, self.loaded, self.asked = state["passes"], state["given"], True, False
+
+
+def torchdata_loader(kind, rank):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    length = 18 - 10 * rank
+    if "workers" in kind:  # it does not save its workers' random state
+        rows = torch.utils.data.TensorDataset(torch.arange(length), *torch.rand(3, length).double())
+        return StatefulDataLoader(rows, 2, True, num_workers=1)
+    if "sampler" in kind:
+        sampler = torch.utils.data.DistributedSampler(data := samples.Augmented(28))
+        return StatefulDataLoader(data, 2, sampler=sampler)
+    return StatefulDataLoader(samples.Augmented(length), 2, True)
+
+
 def loader_of(kind, rank):
+    if kind.startswith("torchdata"):
+        return torchdata_loader(kind, rank)
+    if kind == "foreign_in_state":
+        return Resuming(9 - 5 * rank)
     if kind == "own_place":
         return torch.utils.data.DataLoader(samples.StatefulStream(12 - 4 * rank, noisy=True), 2)
     if kind == "stateful_in_state":
@@ -70,7 +116,7 @@ def train(rank, kind, kills):
                 torch.nn.functional.dropout(model(torch.stack(noise, 1))).square().mean().backward()
                 seen["keys"] += [] if step.filler else keys.tolist()
                 optimizer.step()
-            if kind == "in_state" and job.batch_index == 5:
+            if (kind in ("in_state", "foreign_in_state") or "break" in kind) and job.batch_index == 5:
                 break
         reach(epoch, "end")
     return model.state_dict(), seen
@@ -98,6 +144,23 @@ def test_kills_change_no_batch(launch, kind):
 def test_rank_that_has_run_out_does_not_begin_its_next_pass_early(launch, kind):
     kills = [(0, 0, 2), (0, 0, 5), (0, 0, "end"), (1, 1, 4), (1, 1, "end")]
     assert all(seen["keys"] for _, seen in results_through(launch, kind, kills))
+
+
+def test_another_librarys_loader_begins_a_new_pass_after_a_break_as_it_would_have(launch):
+    kills = [(0, 1, "start"), (1, 1, 0), (0, 1, 2), (1, 2, 0)]
+    seen = [seen["keys"] for _, seen in results_through(launch, "foreign_in_state", kills)]
+    assert seen == [[100 * epoch + key + 1 for epoch in (1, 2, 3) for key in range(n)] for n in (6, 4)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["whole", "break"])
+@pytest.mark.parametrize("kind", ["alone", "sampler", "workers"])
+def test_kills_change_no_batch_of_torchdatas_loader(launch, kind, ending):
+    kills = [(1, 0, 0), (0, 0, 3), (0, 1, "start"), (1, 1, 0), (0, 1, 2), (0, 1, 5), (1, 2, 0)]
+    kills += [(0, 2, "end")] if ending == "whole" else []
+    assert all(
+        seen["keys"] for _, seen in results_through(launch, f"torchdata_{kind}_{ending}_in_state", kills)
+    )
 
 
 def test_script_is_mended_by_skipping_and_goes_on_from_the_bad_batch(launch, tmp_path):
