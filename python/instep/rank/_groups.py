@@ -14,7 +14,7 @@ from typing import Any
 
 from instep._core import GroupId, Member, Reuse
 from instep.rank import _guard, _link, _torch
-from instep.rank._boot import STORE_VARIABLE
+from instep.rank._boot import GENERATION_VARIABLE, STORE_VARIABLE
 from instep.rank._timers import LIFTED, Timers
 
 # Their peers are not processes.
@@ -203,6 +203,8 @@ def _making(member: Member, group_id: GroupId) -> Iterator[None]:
 
 def _fresh_namespace(member: Member, world: GroupId, timeout: timedelta) -> str:
     """A store that served an earlier world still has the addresses of its dead connections."""
+    if member.ranks_per_host:
+        return f"instep/{os.environ.get(GENERATION_VARIABLE)}/{member.earlier_worlds}"
     deadline = time.monotonic() + timeout.total_seconds()
     while (reuse := member.ask_reuse()) == Reuse.RANK_0_IS_LATE and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -226,6 +228,9 @@ def _own_store_if_port_changed(place: str) -> Iterator[None]:
 def _guarded_member() -> Member | None:
     member = _link.connect()
     if problem := "its supervisor cannot be reached" if member is None else _guard.load():
+        if member is not None and GENERATION_VARIABLE in os.environ:
+            # The other hosts would take it for guarded, and send their tensors another way.
+            raise RuntimeError(f"on several hosts every rank needs the guard, but {problem}")
         print(f"instep: process {os.getpid()} runs unguarded: {problem}", file=sys.stderr)
         return None
     return member

@@ -109,7 +109,7 @@ class GuardedCall {
     if (call.op == journal::Op::monitored_barrier) {
       return monitored_barrier_on_gloo();
     }
-    const bool adapted = ours && route == journal::Route::gloo && call.op != journal::Op::sparse_all_reduce;
+    const bool adapted = ours && route != journal::Route::stock && call.op != journal::Op::sparse_all_reduce;
     adapted ? adapted_to_gloo(call, *backend) : unchanged_on_gloo(*backend);
   }
 

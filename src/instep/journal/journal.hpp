@@ -32,6 +32,7 @@ struct Layout {
   pid_t supervisor;
   std::atomic<bool> calls_held;
   std::atomic<bool> crash_seen;
+  std::atomic<bool> pause_asked;
   std::atomic<GroupId> ended_world;  // the default group of the last world that ended in a verdict
   os::Bell room;
   os::Bell verdict;
@@ -55,6 +56,8 @@ class Writer {
   void announce_crash() noexcept;
   // Relaxed: it carries no other data.
   [[nodiscard]] GroupId ended_world() const { return layout_.ended_world.load(std::memory_order_relaxed); }
+  // Relaxed, likewise.
+  [[nodiscard]] bool pause_is_asked() const { return layout_.pause_asked.load(std::memory_order_relaxed); }
   // Returns the new value once `ended_world` is not `known`.
   GroupId await_verdict(GroupId known);
   // Relaxed: it carries no other data.
@@ -120,6 +123,7 @@ class Reader {
     return {layout_.awaited_worker.load(std::memory_order_relaxed),
             layout_.awaited_sample.load(std::memory_order_relaxed)};
   }
+  void ask_for_pause() { layout_.pause_asked.store(true, std::memory_order_relaxed); }
   void acknowledge_crash();
   void announce_verdict(GroupId world);
 

@@ -21,6 +21,7 @@ enum class Route : std::uint8_t {
   stock,  // untouched, since not every member has a guard, or the user only observes
   gloo,
   shared_memory,
+  two_levels,  // shared memory among the members on each host, and Gloo between hosts
 };
 
 // The reply carries the journal and the doorbell.
@@ -30,8 +31,15 @@ struct Hello {
   auto fields() { return std::tie(version, interpreter.layout, interpreter.library_folders); }
 };
 
-// Ranks that name one meeting place make one world. The reply is the id of its default group.
+// Ranks that name one meeting place make one world.
 struct Join {
+  struct Answer {
+    GroupId world = GroupId::none;  // its default group
+    // For a world that spans hosts.
+    std::uint16_t ranks_per_host = 0;
+    std::uint16_t earlier_worlds = 0;  // at this meeting place, in this generation
+  };
+
   std::string meeting_place;
   Rank rank = 0;
   std::int32_t size = 0;
@@ -147,8 +155,13 @@ struct Held {
   auto fields() { return std::tie(threads, children, names); }
 };
 
+// The rank has stopped between two steps, so that a new host can be taken in.
+struct Paused {
+  static auto fields() { return std::tie(); }
+};
+
 using Request = std::variant<Hello, Join, AskReuse, NewGroup, AskRoute, Raised, Returned, Held, AskBoard,
-                             Note, JoinCircle, OpenJob, Deposit, Offer>;
+                             Note, JoinCircle, OpenJob, Deposit, Offer, Paused>;
 
 std::string encode(Request request);
 // Nothing if the bytes are not one whole request.

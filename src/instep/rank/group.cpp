@@ -41,6 +41,21 @@ journal::Serial Group::record(journal::Record record) const {
   return writer.append(record);
 }
 
+std::vector<Rank> Group::local_members() const {
+  std::vector<Rank> places;
+  for (Rank place = 0; place < size(); ++place) {
+    if (host_of(place) == host_of(rank)) {
+      places.push_back(place);
+    }
+  }
+  return places;
+}
+
+Rank Group::local_place() const {
+  const std::vector<Rank> places = local_members();
+  return static_cast<Rank>(std::ranges::find(places, rank) - places.begin());
+}
+
 std::string Group::explain(const journal::Call& call, const collective::Failure& failure) const {
   const auto global = [&](Rank member) { return member >= 0 && member < size() ? members[member] : member; };
   const Rank other = failure.cause.rank;

@@ -25,13 +25,21 @@ struct Group {
   std::vector<journal::Rank> members;  // as the user numbers them
   // The backend's timeout means "none" while it has this value, since the user did not choose it.
   std::chrono::milliseconds unchosen_timeout{};
-  bool on_gloo = false;  // for CPU tensors
+  int ranks_per_host = 0;  // of its world; 0 where that is on one host
+  bool on_gloo = false;    // for CPU tensors
   journal::Route route = journal::Route::stock;
-  std::unique_ptr<collective::Transport> transport;
+  std::unique_ptr<collective::Transport> transport;  // among the members on this host
   // Held while a call is recorded and started, so that the journal has the order in which calls run.
   std::mutex order;
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
+  [[nodiscard]] int host_of(journal::Rank place) const {
+    return ranks_per_host == 0 ? 0 : members[place] / ranks_per_host;
+  }
+  // The places of the members on this host, and this rank's index among those.
+  [[nodiscard]] std::vector<journal::Rank> local_members() const;
+  [[nodiscard]] journal::Rank local_place() const;
+  [[nodiscard]] bool spans_hosts() const { return local_members().size() != members.size(); }
   [[nodiscard]] bool ended_by_verdict() const { return writer.ended_world() == world; }
   // Adds the group and the thread.
   journal::Serial record(journal::Record record) const;

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <stdexcept>
 #include <thread>
@@ -85,8 +86,9 @@ Member::GroupId Member::begin_world(const std::string& meeting_place, Rank rank,
   rank_ = rank;
   std::vector<Rank> members(size);
   std::iota(members.begin(), members.end(), 0);
-  world_ =
-      static_cast<GroupId>(ask(journal::Join{meeting_place, rank, size, chosen ? 0 : timeout.count()}).value);
+  joined_ = std::bit_cast<journal::Join::Answer>(
+      ask(journal::Join{meeting_place, rank, size, chosen ? 0 : timeout.count()}).value);
+  world_ = joined_.world;
   return begin(world_, journal::Op::init_process_group, std::move(members), timeout, chosen);
 }
 
@@ -103,8 +105,8 @@ Member::GroupId Member::begin(GroupId id, journal::Op op, std::vector<Rank> memb
     return id;
   }
   const auto place = static_cast<Rank>(std::ranges::find(members, rank_) - members.begin());
-  const std::shared_ptr<Group> group(
-      new Group{writer_, sites_, id, world_, place, std::move(members), chosen ? Timeout::min() : timeout});
+  const std::shared_ptr<Group> group(new Group{writer_, sites_, id, world_, place, std::move(members),
+                                               chosen ? Timeout::min() : timeout, joined_.ranks_per_host});
   const journal::Site site = sites_.here().site;
   const journal::Serial call =
       group->record({.lane = journal::Lane::setup, .call = {.op = op}, .site = site});
@@ -130,12 +132,12 @@ bool Member::attach(GroupId id, std::uintptr_t handle, bool on_gloo, Timeout lif
   if (on_gloo) {
     const Reply reply = ask(journal::AskRoute{id});
     group->route = static_cast<journal::Route>(reply.value);
-    if (group->route == journal::Route::shared_memory) {
+    if (group->route == journal::Route::shared_memory || group->route == journal::Route::two_levels) {
       if (reply.descriptors.empty()) {
         throw std::runtime_error(
             "no shared memory came for the group; is this process out of file descriptors?");
       }
-      group->transport = std::make_unique<collective::Transport>(reply.descriptors[0], group->rank);
+      group->transport = std::make_unique<collective::Transport>(reply.descriptors[0], group->local_place());
     }
   }
   if (group->route != journal::Route::stock) {

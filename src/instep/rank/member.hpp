@@ -30,6 +30,9 @@ class Member {
                       bool chosen);
 
   journal::AskReuse::Answer ask_reuse();
+  // Of the latest world. See `Join::Answer`.
+  [[nodiscard]] int ranks_per_host() const { return joined_.ranks_per_host; }
+  [[nodiscard]] int earlier_worlds() const { return joined_.earlier_worlds; }
 
   // From now on `find(handle)` gives the group. `on_gloo` says that Gloo is its backend for CPU tensors.
   // Returns whether the supervisor keeps the group's time, so that Gloo's timeout may be set to `lifted`.
@@ -51,6 +54,8 @@ class Member {
   std::pair<journal::Reach, os::Descriptor> open_job(journal::OpenJob request);
   void deposit(journal::Deposit request, int memory);
   journal::Offer::Answer offer(journal::Offer request);
+  [[nodiscard]] bool pause_is_asked() const { return writer_.pause_is_asked(); }
+  void note_pause() { ask(journal::Paused{}); }
   void show_reach(journal::Reach reach) { writer_.show_reach(reach); }
   [[nodiscard]] GroupId ended_world() const { return writer_.ended_world(); }
   GroupId await_verdict(GroupId known) { return writer_.await_verdict(known); }
@@ -100,6 +105,7 @@ class Member {
   journal::Writer writer_;
   CallSites sites_;
   journal::Rank rank_ = 0;
+  journal::Join::Answer joined_;
   GroupId world_ = GroupId::none;
   GroupId team_ = GroupId::none;
   std::once_flag interrupter_started_;

@@ -2,6 +2,7 @@
 
 #include <sys/eventfd.h>
 
+#include <bit>
 #include <random>
 
 #include "instep/os/procfs.hpp"
@@ -170,7 +171,7 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
   if (world.complete() && !settings_.observe && used_places_.size() < kRememberedPlaces) {
     used_places_.insert(place);
   }
-  return {static_cast<std::uint32_t>(world.id)};
+  return {std::bit_cast<std::uint64_t>(journal::Join::Answer{world.id})};
 }
 
 Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::AskReuse& ask,
@@ -275,6 +276,12 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
     events_.push({.kind = Event::Kind::warning, .about = *about});
   }
   return {about ? 1U : 0U};
+}
+
+Registry::Reply Registry::answer(const std::shared_ptr<Process>& /*process*/, journal::Paused& /*pause*/,
+                                 os::Time /*now*/) {
+  paused = true;
+  return {};
 }
 
 }  // namespace instep::supervisor

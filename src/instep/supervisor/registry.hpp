@@ -29,6 +29,7 @@ class Registry {
   std::map<pid_t, std::shared_ptr<Process>> alive;
   std::vector<std::shared_ptr<Process>> launched;
   std::vector<std::shared_ptr<World>> worlds;  // the oldest first
+  bool paused = false;                         // a rank has stopped so that a host can be taken in
   bool interrupted = false;                    // the ranks have been sent SIGINT
   Jobs jobs;
 
@@ -56,6 +57,7 @@ class Registry {
   Reply answer(const std::shared_ptr<Process>& process, journal::Raised& raised, os::Time now);
   static Reply answer(const std::shared_ptr<Process>& process, journal::Returned& returned, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::Held& held, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::Paused& pause, os::Time now);
 
   const Settings& settings_;
   EventQueue& events_;
