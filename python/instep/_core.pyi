@@ -204,6 +204,24 @@ def fork_for(subreaper: int, /) -> bool: ...
 class Policy:
     def __init__(self, stall_notice: timedelta, stall_timeout: timedelta | None) -> None: ...
 
+class Cluster:
+    def __init__(
+        self,
+        name: bytes,
+        node_rank: int | None,
+        min_hosts: int,
+        max_hosts: int,
+        coordinates: bool,
+        link: Program,
+        address: bytes,
+        sign: Callable[[bytes], bytes],
+        terms: Sequence[tuple[bytes, bytes]],
+        run_id: bytes,
+        join_timeout: timedelta,
+        last_call: timedelta,
+        host_timeout: timedelta | None,
+    ) -> None: ...
+
 class Settings:
     def __init__(
         self,
@@ -216,6 +234,7 @@ class Settings:
         shutdown_timeout: timedelta,
         max_restarts: int | None,
         warm_parent: WarmParent | None,
+        cluster: Cluster | None = None,
     ) -> None: ...
 
 class EventKind(Enum):

@@ -47,6 +47,7 @@ class Running:
         env: Variables | None = None,
         cwd: Path | None = None,
         program: Sequence[str] = ("-m", "instep"),
+        through: Sequence[str] = (),  # a command that runs the rest in its own process, as `env` does
         **popen: Any,
     ) -> None:
         self._mark = uuid.uuid4().hex
@@ -59,7 +60,7 @@ class Running:
         with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
             defaults = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
             self.process = subprocess.Popen(
-                [sys.executable, *program, *map(str, args)],
+                [*through, sys.executable, *program, *map(str, args)],
                 env=variables,
                 cwd=cwd or tmp_path,
                 start_new_session=True,
@@ -172,7 +173,7 @@ def environment(tmp_path: Path, changes: Variables | None = None) -> dict[str, s
     variables = {
         name: value
         for name, value in os.environ.items()
-        if name == "INSTEP_CACHE_DIR" or not name.startswith(("INSTEP_", "PET_", "TORCHELASTIC_"))
+        if name == "INSTEP_CACHE_DIR" or not name.startswith(("INSTEP_", "PET_", "TORCHELASTIC_", "SLURM"))
     }
     if "PYTHONPATH" in variables:  # instep starts in another directory
         folders = variables["PYTHONPATH"].split(os.pathsep)

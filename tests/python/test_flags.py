@@ -58,10 +58,20 @@ def test_every_flag_of_torchrun_is_known_in_each_spelling():
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("--nnodes 2", "--nnodes: '2' is not supported"),
-        ("--nnodes=1:4", "--nnodes: '1:4' is not supported"),
+        ("--nnodes 0", "--nnodes: '0' is not supported"),
+        ("--nnodes=4:2", "--nnodes: '4:2' is not supported"),
+        ("--nnodes 65 --nproc-per-node 256", "16640 ranks; a job has at most 16384"),
+        ("--nnodes 2 --node-rank 2", "--node-rank: 2 is not one of 2 hosts"),
+        ("--nnodes 2 --standalone", "--standalone is for one host"),
+        ("--nnodes 2 --master-port 0", "--master-port: the other hosts cannot find a free port"),
+        ("--nnodes 2 --rdzv-endpoint localhost", "the static backend needs a port"),
+        ("--nnodes 2 --node-rank 1 --rdzv-conf is_host=1", "is_host contradicts node rank 1"),
+        ("--nnodes 2 --node-rank 1 --master-addr 0.0.0.0", "0.0.0.0 names no host"),
+        ("--rdzv-conf is_host=0", "the only host must serve the store"),
+        ("--host-timeout 0", "--host-timeout: '0' is too short"),
+        ("--host-name a/b", "--host-name: 'a/b' is not a host's name"),
         ("--nnodes x", "--nnodes: 'x'"),
-        ("--node_rank 1", "--node_rank: '1' is not supported"),
+        ("--node_rank 1", "--node_rank: 1 is not a host of a job on one; give --nnodes"),
         ("--max-restarts many", "--max-restarts: 'many' is not a whole number"),
         ("--numa-binding node", "--numa-binding: 'node' is not supported"),
         ("--logs-specs custom", "--logs-specs: 'custom' is not supported"),
@@ -125,7 +135,7 @@ def test_command_that_cannot_start_says_why(refusal, command, named):
 @pytest.mark.parametrize(
     ("variable", "value"),
     [
-        ("PET_NNODES", "2"),
+        ("PET_NNODES", "two"),
         ("INSTEP_NPROC_PER_NODE", "many"),
         ("INSTEP_OBSERVE", "perhaps"),
         ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "soon"),

@@ -80,7 +80,7 @@ FLAGS: tuple[Flag[Any], ...] = (
 )
 
 
-def log_rules_from(options: Options, role: str, size: int) -> LogRules:
+def log_rules_from(options: Options, role: str, size: int, host_name: str, has_other_hosts: bool) -> LogRules:
     teed = {stream for stream in Stream for rank in range(size) if options[TEE].has(rank, stream)}
     idle: list[Flag[Any]] = [flag for stream, flag in FILTERS.items() if options[flag] and stream not in teed]
     if options[PREFIX] and not teed:
@@ -97,5 +97,7 @@ def log_rules_from(options: Options, role: str, size: int) -> LogRules:
         shown_ranks=shown,
         prefix_template=options[PREFIX] or _USUAL_PREFIX,
         role=role,
+        host_name=host_name,
+        has_other_hosts=has_other_hosts,
         filters={stream: options[flag] for stream, flag in FILTERS.items()},
     )

@@ -5,7 +5,10 @@ from typing import Any, Literal
 
 from instep.cli import _values as values
 from instep.cli._parser import Flag, Options
+from instep.launch._messages import say
 from instep.launch._plan import Policy
+from instep.launch._requeue import Lineage, claim_directory
+from instep.launch._runs import Run
 
 
 def switch(name: str, help: str, short: str | None = None) -> Flag[bool]:
@@ -71,15 +74,23 @@ MAX_RESTARTS = Flag[int | None](
 STOPPING_FLAGS: tuple[Flag[Any], ...] = (SIGNALS, SHUTDOWN_TIMEOUT, MAX_RESTARTS)
 
 
+def directory_from(options: Options, lineage: Lineage | None) -> Path | None:
+    """None for a new one."""
+    return options[RUN_DIR] or claim_directory(lineage)
+
+
 def source_from(
-    options: Options, run_dir: Path, argv: list[str], search_path: list[str] | None = None
+    options: Options, run: Run, lineage: Lineage | None, argv: list[str], search_path: list[str] | None = None
 ) -> dict[str, str]:
     """Freezes the command's source, unless a flag says not to."""
-    from instep.source import _freeze  # loads the core
+    from instep.source import _freeze, _origin  # loads the core
 
     if options[NO_FREEZE] or options[OBSERVE]:
         return _freeze.UNFROZEN
-    return _freeze.freeze(run_dir, search_path or _freeze.search_path_for(argv))
+    if lineage and lineage.restarts and (kept := _origin.take_up(run.directory, run.shared, lineage)):
+        say("Slurm has requeued this job, which keeps the source that it had at its first launch")
+        return kept
+    return _freeze.freeze(run.directory, search_path or _freeze.search_path_for(argv), lineage=lineage)
 
 
 def policy_from(options: Options) -> Policy:

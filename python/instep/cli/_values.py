@@ -56,15 +56,6 @@ def one_of(*choices: Text) -> Callable[[str], Text]:
     return choose
 
 
-def only_zero(advice: str) -> Callable[[str], int]:
-    def check(text: str) -> int:
-        if whole_number(text) != 0:
-            raise ValueError(f"is not supported; {advice}")
-        return 0
-
-    return check
-
-
 def unsupported(advice: str) -> Callable[[str], None]:
     def refuse(_: str) -> NoReturn:
         raise ValueError(f"is not supported; {advice}")

@@ -12,7 +12,7 @@ from instep.rank._boot import SEED_VARIABLE
 
 @dataclass(frozen=True)
 class World:
-    """What all ranks of a run are told."""
+    """What all ranks of this host are told. On several hosts, the supervisor corrects ranks and sizes."""
 
     size: int
     role: str
@@ -22,6 +22,7 @@ class World:
     signals: list[Signals]
     devices: list[dict[str, str]] | None  # by rank, under --virtual-local-rank
     max_restarts: int
+    network: dict[str, str]  # the variables that lead Gloo to the other hosts
 
 
 def command_environment(run_id: str) -> dict[str, str]:
@@ -32,7 +33,7 @@ def command_environment(run_id: str) -> dict[str, str]:
 
 
 def rank_environment(run_id: str, world: World, rank: int, error_file: Path | None) -> dict[str, str]:
-    variables = command_environment(run_id)
+    variables = command_environment(run_id) | world.network
     variables.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if world.size > 1:
         variables.setdefault("OMP_NUM_THREADS", "1")

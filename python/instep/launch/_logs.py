@@ -2,13 +2,12 @@
 
 import enum
 import os
-import socket
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
 from instep.launch._messages import LaunchError
-from instep.launch._plan import ATTEMPT, Output
+from instep.launch._plan import ATTEMPT, RANK, Output
 from instep.launch._runs import Run
 
 
@@ -38,6 +37,8 @@ class LogRules:
     shown_ranks: frozenset[int] | None
     prefix_template: str
     role: str
+    host_name: str
+    has_other_hosts: bool
     filters: dict[Stream, tuple[str, ...]]
 
 
@@ -85,7 +86,10 @@ class Logs:
         if not (teed and shown):
             return Output(console=False, log_file=log_file)
         prefix = Template(rules.prefix_template).safe_substitute(
-            role_name=rules.role, rank=rank, local_rank=rank, hostname=socket.gethostname()
+            role_name=rules.role,
+            rank=RANK if rules.has_other_hosts else rank,
+            local_rank=rank,
+            hostname=rules.host_name,
         )
         filters = rules.filters[stream]
         filtered_file = self._folder / f"filtered_{stream.name}.log" if filters else None

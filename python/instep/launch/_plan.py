@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from instep.launch._meeting import Meeting
+
 # In a variable or the path of a log. The supervisor puts each attempt's number in its place.
 ATTEMPT = "\0"
+# In a prefix, on several hosts. The supervisor puts the rank in its place, which may change.
+RANK = "\x01"
 
 
 @dataclass(frozen=True)
@@ -51,11 +55,24 @@ class Policy:
 
 
 @dataclass(frozen=True)
+class Cluster:
+    """This host's part in a job on several."""
+
+    meeting: Meeting
+    name: str
+    store_host: str
+    sign: Callable[[bytes], bytes]
+    terms: dict[str, str]
+    host_timeout: float | None  # None depends on whether there is a Job
+
+
+@dataclass(frozen=True)
 class Plan:
     mode: Literal["run", "watch"]
-    commands: list[Command]  # in rank order
+    commands: list[Command]  # this host's, in rank order
     run_id: str
     run_dir: Path
+    shared_dir: Path  # holds the state; the run directory, or the one that holds those of several hosts
     guard: Guard
     policy: Policy
     signals: list[int]  # passed on to the commands
@@ -63,5 +80,6 @@ class Plan:
     max_restarts: int | None  # None where the user has not said
     may_fork: bool = False  # the ranks can come from a warm parent
     prepare_attempt: Callable[[int], None] = lambda _: None
-    store_socket: socket.socket | None = None  # listens on MASTER_PORT, under `run`
+    store_socket: socket.socket | None = None  # listens on MASTER_PORT, under `run` on the coordinator
+    cluster: Cluster | None = None
     source: dict[str, str] = field(default_factory=dict)  # the variables that name the frozen source

@@ -13,12 +13,13 @@ from instep.launch._runs import RECORD, STATE
 
 _KEPT = 500
 _MOST_AT_ONCE = 20
+_NAME = re.compile(r"(slurm-\d+-)?[0-9a-f]{8}")
 
 
 def prune_old_runs(kept: int = _KEPT) -> None:
     """Spares live runs, runs that hold state, and every directory that the user chose."""
     try:
-        entries = [entry for entry in os.scandir(runs_folder()) if re.fullmatch("[0-9a-f]{8}", entry.name)]
+        entries = [entry for entry in os.scandir(runs_folder()) if _NAME.fullmatch(entry.name)]
     except (OSError, LaunchError):
         return
     if len(entries) <= kept:

@@ -1,10 +1,12 @@
 """Makes run directories, and finds them again.
 
 The runs folder has an entry for each id: the run's directory, or a link to one chosen by --run-dir.
+Hosts that are given one directory each have their own in it, under hosts/, and share its state/.
 """
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import re
@@ -14,14 +16,16 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from instep.launch._folders import runs_folder
 from instep.launch._messages import LaunchError, UsageError, say
 
 RECORD = "instep-run.json"
 STATE = "state"  # training state that nobody has resumed; a run that has it is never pruned
+HOSTS = "hosts"
 _RESULTS = ("verdict.json", "evidence.json", "events.jsonl")
-_VERDICT_LOGS = ("logs/rank-*-after-verdict.log", "logs/rank-*-follow-on.log")
+_VERDICT_LOGS = ("logs/*rank-*-after-verdict.log", "logs/rank-*-follow-on.log")
 
 
 @dataclass(frozen=True)
@@ -29,18 +33,30 @@ class Run:
     id: str
     directory: Path
     started: float
+    enclosing: Path | None = None  # the directory that the hosts were given
+
+    @property
+    def shared(self) -> Path:
+        return self.enclosing or self.directory
 
 
 @contextlib.contextmanager
-def new_run(chosen: Path | None) -> Iterator[Run]:
-    """Makes a run. No other run can take its directory until the block ends."""
+def new_run(chosen: Path | None, host: str | None = None) -> Iterator[Run]:
+    """Makes a run. No other run can take its directory until the block ends.
+
+    `host` is this host's name, if the job has others.
+    """
     with contextlib.ExitStack() as held:
         try:
             run_id = _unused_id()
-            run = Run(run_id, chosen or runs_folder() / run_id, time.time())
-            _make_private(run.directory, exist_ok=chosen is not None)
-            record = held.enter_context((run.directory / RECORD).open("a"))
-            _claim(record.fileno(), run.directory)
+            directory = chosen or runs_folder() / run_id
+            _make_private(directory, exist_ok=chosen is not None)
+            record: IO[str] = held.enter_context((directory / RECORD).open("a+"))
+            if not _claim(record, fcntl.LOCK_SH if chosen and host else fcntl.LOCK_EX):
+                raise LaunchError(f"a live run is using {directory}; give this one another --run-dir")
+            if chosen and host:
+                directory, record = _claim_host_directory(chosen, host, held)
+            run = Run(run_id, directory, time.time(), chosen if host else None)
             _set_earlier_run_aside(run)
             record.truncate(0)
             facts = {"id": run.id, "started": run.started, "pid": os.getpid(), "arguments": sys.argv[1:]}
@@ -62,7 +78,7 @@ def find_run(name: str | None) -> Path:
             return max(runs, key=lambda run: run.started).directory
         raise LaunchError(f"there is no run in {runs_folder()} yet; start one with `instep run`")
     if any(os.path.isfile(Path(name, file)) for file in (RECORD, *_RESULTS)):
-        return Path(name).absolute()
+        return _latest_in(Path(name).absolute())
     runs = _runs(name)
     if len(runs) == 1:
         return runs[0].directory
@@ -70,6 +86,16 @@ def find_run(name: str | None) -> Path:
         ids = ", ".join(sorted(run.id for run in runs)[:8]) + (", ..." if len(runs) > 8 else "")
         raise UsageError(f"{name!r} starts the ids of {len(runs)} runs ({ids}); give more of the id")
     raise UsageError(f"{name!r} is no run id and no run directory; the ids are listed in {runs_folder()}")
+
+
+def _latest_in(directory: Path) -> Path:
+    """The directory of its latest run. Every host has the whole job's verdict."""
+    runs = sorted(
+        filter(None, map(_read, [directory, *directory.glob(f"{HOSTS}/*")])), key=lambda run: -run.started
+    )
+    if not runs or runs[0].directory == directory.resolve():
+        return directory
+    return runs[0].directory
 
 
 def _runs(prefix: str) -> list[Run]:
@@ -106,13 +132,26 @@ def _make_private(directory: Path, *, exist_ok: bool) -> None:
             directory.chmod(0o700)
 
 
-def _claim(record: int, directory: Path) -> None:
+def _claim(record: IO[str], how: int) -> bool:
     try:
-        fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(record, how | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise LaunchError(f"a live run is using {directory}; give this one another --run-dir") from None
+        return False
     except OSError:
         pass  # some cluster file systems have no locks
+    return True
+
+
+def _claim_host_directory(shared: Path, host: str, held: contextlib.ExitStack) -> tuple[Path, IO[str]]:
+    """Several hosts on one machine may have one name."""
+    numbers = itertools.count(2)
+    directory = shared / HOSTS / host
+    while True:
+        _make_private(directory, exist_ok=True)
+        record = held.enter_context((directory / RECORD).open("a+"))
+        if _claim(record, fcntl.LOCK_EX):
+            return directory, record
+        directory = shared / HOSTS / f"{host}+{next(numbers)}"
 
 
 def _set_earlier_run_aside(run: Run) -> None:

@@ -36,8 +36,8 @@ def listen(endpoint: Endpoint) -> socket.socket:
                 problem = f"cannot listen on {address} port {endpoint.port}: {os.strerror(error.errno or 0)}"
             raise LaunchError(f"{problem}; leave out {endpoint.port_source} to get a free port") from None
     raise UsageError(
-        f"{endpoint.host_source}: {endpoint.host} is not an address of this host, and instep runs "
-        f"on one host; leave it out to use {LOOPBACK}"
+        f"{endpoint.host_source}: {endpoint.host} is not an address of this host; give --nnodes for a "
+        f"job on several hosts, or leave it out to use {LOOPBACK}"
     )
 
 

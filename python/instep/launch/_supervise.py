@@ -9,8 +9,9 @@ from pathlib import Path
 
 from instep import _core
 from instep.launch._keeper import under_keeper
-from instep.launch._plan import Command, Output, Plan
+from instep.launch._plan import Cluster, Command, Output, Plan
 from instep.launch._runs import STATE
+from instep.launch._store import LOOPBACK
 from instep.rank import _boot
 from instep.report._reporter import Outcome, Reporter
 from instep.warm import ENTRY, without_late_variables
@@ -70,7 +71,7 @@ def _settings(plan: Plan, scratch: str, warmth: Warmth | None) -> _core.Settings
         _boot.STORE_VARIABLE: "",
         _boot.OBSERVE_VARIABLE: "1" if plan.policy.observe else "",
         _boot.SCRATCH_VARIABLE: scratch,
-        _boot.STATE_VARIABLE: str(plan.run_dir.absolute() / STATE),
+        _boot.STATE_VARIABLE: str(plan.shared_dir.absolute() / STATE),
         # A watched command may run many worlds, and without restarts nothing would read their copies.
         _boot.COPIES_VARIABLE: "1" if plan.mode == "run" or plan.max_restarts else "",
         _boot.RUN_VARIABLE: plan.run_id,
@@ -81,13 +82,19 @@ def _settings(plan: Plan, scratch: str, warmth: Warmth | None) -> _core.Settings
     if plan.store_socket is not None:
         host, port = plan.store_socket.getsockname()[:2]
         private[_boot.STORE_VARIABLE] = str(port)
-        argv = _words([str(plan.guard.store_server), host])
+        argv = _words([str(plan.guard.store_server), LOOPBACK if host in ("::", "0.0.0.0") else host])
         store = _core.Program(argv, _entries(os.environ), plan.store_socket.fileno())
     policy = plan.policy
+    extra = {}
+    if plan.cluster:
+        private[_boot.STORE_VARIABLE] = str(plan.cluster.meeting.endpoint.port)
+        extra["cluster"] = _cluster(plan, plan.cluster)
+    # A host's ranks may have other numbers in the next generation.
+    which = "local-rank" if plan.cluster else "rank"
     return _core.Settings(
         watch=plan.mode == "watch",
         commands=[
-            _command(command, private, plan.run_dir / "logs" / f"rank-{rank}-after-verdict.log")
+            _command(command, private, plan.run_dir / "logs" / f"{which}-{rank}-after-verdict.log")
             for rank, command in enumerate(plan.commands)
         ],
         store=store,
@@ -100,6 +107,27 @@ def _settings(plan: Plan, scratch: str, warmth: Warmth | None) -> _core.Settings
         shutdown_timeout=_duration(plan.shutdown_timeout),
         max_restarts=plan.max_restarts,
         warm_parent=warmth.parent if warmth else None,
+        **extra,
+    )
+
+
+def _cluster(plan: Plan, cluster: Cluster) -> "_core.Cluster":
+    meeting = cluster.meeting
+    link = [str(plan.guard.store_server), "--link", cluster.store_host, str(meeting.endpoint.port)]
+    return _core.Cluster(
+        name=os.fsencode(cluster.name),
+        node_rank=meeting.node_rank,
+        min_hosts=meeting.min_hosts,
+        max_hosts=meeting.max_hosts,
+        coordinates=plan.store_socket is not None,
+        link=_core.Program(_words(link), _entries(os.environ), -1),
+        address=os.fsencode(meeting.address),
+        sign=cluster.sign,
+        terms=[(os.fsencode(name), os.fsencode(value)) for name, value in cluster.terms.items()],
+        run_id=plan.run_id.encode(),
+        join_timeout=_duration(meeting.join_timeout),
+        last_call=_duration(meeting.last_call),
+        host_timeout=None if cluster.host_timeout is None else _duration(cluster.host_timeout),
     )
 
 

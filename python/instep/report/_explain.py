@@ -39,7 +39,8 @@ def _account(run_dir: Path) -> Iterator[str]:
 
 
 def _rank_account(rank: dict[str, Any]) -> Iterator[str]:
-    name = f"rank {rank['rank']} (pid {rank['pid']})"
+    host = f" on {rank['host']}" if rank.get("host") else ""
+    name = f"rank {rank['rank']}{host} (pid {rank['pid']})"
     if rank["traceback"]:
         yield f"{name} raised:\n{rank['traceback']}"
     for kind, threads in (("thread", rank["threads"]), ("child process", rank["children"])):

@@ -78,7 +78,7 @@ class Reporter:
             self._log("dropped", output_bytes=dropped)
         copies = self._supervisor.take_copies()
         if ended.number == 0:
-            discard_state(copies, self._state_folders, self._plan.run_dir, self._disk)
+            discard_state(copies, self._state_folders, self._plan.shared_dir, self._disk)
         else:
             # A verdict has said so already, and stays the last word.
             save_copies(copies, self._disk, (lambda _: None) if verdict else self._tell_saved)
@@ -88,8 +88,8 @@ class Reporter:
         return Outcome(ended.number, verdict)
 
     def _tell_saved(self, path: str) -> None:
-        in_run = Path(path).is_relative_to(self._plan.run_dir.absolute() / STATE)
-        flag = f" with --run-dir {shlex.quote(str(self._plan.run_dir))}" if in_run else ""
+        in_run = Path(path).is_relative_to(self._plan.shared_dir.absolute() / STATE)
+        flag = f" with --run-dir {shlex.quote(str(self._plan.shared_dir))}" if in_run else ""
         print(f"instep: saved {path}. To go on from it, run again{flag}.", file=sys.stderr)
 
     def _report(self, event: Event) -> None:

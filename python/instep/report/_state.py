@@ -46,7 +46,8 @@ class _Writer:
     def __init__(self, memory: int, path: Path) -> None:
         self._memory = memory
         self._path = path
-        self._unfinished = path.with_name(f".{path.name}.{os.getpid()}.unfinished")
+        # Hosts may share the folder, and in containers they have the same pids.
+        self._unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}.unfinished")
         self._written = 0
         self.chunk_bytes = max(_CHUNK_BYTES, os.fstat(memory).st_size // _MOST_CHUNKS)
 

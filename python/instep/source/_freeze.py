@@ -8,10 +8,12 @@ from pathlib import Path
 
 from instep import _core
 from instep.launch._messages import say
-from instep.source import EDITABLES_VARIABLE, VARIABLE
+from instep.launch._requeue import Lineage
+from instep.source import EDITABLES_VARIABLE, FOLDER, VARIABLE
 from instep.source._command import find_script
 from instep.source._editables import find_editables
 from instep.source._libraries import holds_installed_packages, is_library, search_in
+from instep.source._origin import Origin
 from instep.source._pruning import prune_older_than
 
 # A run inside a frozen run must not inherit the outer one's source.
@@ -29,16 +31,26 @@ def search_path_for(argv: Sequence[str]) -> list[str]:
     return [*own, *([] if run_directly else [os.curdir]), *inherited]
 
 
-def freeze(run_dir: str | Path, search_path: Sequence[str], main: str | Path | None = None) -> dict[str, str]:
+def freeze(
+    run_dir: str | Path,
+    search_path: Sequence[str],
+    main: str | Path | None = None,
+    lineage: Lineage | None = None,
+) -> dict[str, str]:
     """Returns the variables that give a process the saved text. If it cannot be saved, says why."""
     global _latest_folder
     launched = time.time_ns()
     try:
-        folder = os.path.abspath(os.path.join(run_dir, "frozen-source"))
+        folder = os.path.abspath(os.path.join(run_dir, FOLDER))
         entries = [*(_with_its_folder(os.fspath(main)) if main else []), *search_path]
         modules, projects = find_editables(search_path)
         roots = _project_entries([*entries, *modules.values(), *projects])
+        editables = "\n".join(f"{name}={path}" for name, path in modules.items())
+        Origin.erase(folder)
         _core.freeze(folder, search_in(roots), _latest_folder)
+        owner, restarts = (lineage.name, lineage.restarts) if lineage else ("", 0)
+        origin = Origin(launched, [os.path.realpath(root) for root in roots], editables, owner, restarts)
+        origin.write(folder)
     except _core.TooLarge as excess:
         problem = f"there are {excess} in {', '.join(filter(os.path.isdir, roots))}"
     except OSError as error:
@@ -46,8 +58,7 @@ def freeze(run_dir: str | Path, search_path: Sequence[str], main: str | Path | N
     else:
         _latest_folder = folder
         prune_older_than(Path(folder, "launch.tar"))
-        editables = "\n".join(f"{name}={path}" for name, path in modules.items())
-        return {VARIABLE: f"{launched}:{folder}", EDITABLES_VARIABLE: editables}
+        return origin.variables(folder)
     say(f"the source is not frozen, since {problem}; edits will reach this run (--no-freeze hides this)")
     return dict(UNFROZEN)
 

@@ -86,7 +86,7 @@ class _Host:
         sys.argv[1:] = request["arguments"]
         with ExitStack() as held:
             options = parse(_run.SYNTAX, request["arguments"])
-            plan = _run.prepare(options, held, request["search_path"])
+            plan = _run.prepare(options, held, request["search_path"], one_host=True)
             if plan.may_fork and self._warmth is None:
                 self._warmth = Warmth(plan)
                 self._warmth.parent.start()  # from this thread, which outlives each job's

@@ -33,7 +33,7 @@ def test_project_is_saved_without_environments_clones_and_other_files(project):
 
     project.write({"../target/six.py": "print('live')"})
     assert project.output("-c", "import six", env={"PYTHONPATH": project / "../target"}) == "live"
-    assert os.listdir(project.run_dir / "frozen-source") == ["launch.tar"]
+    assert sorted(os.listdir(project.run_dir / "frozen-source")) == ["launch.tar", "origin.json"]
 
 
 def test_data_folder_is_not_read_through_but_its_modules_are_frozen_on_first_use(project):
