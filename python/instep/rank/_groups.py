@@ -173,8 +173,19 @@ class _Hooks:
             return
         gloo = _torch.gloo_backend(self._c10d, group)
         supervised = member.attach(group_id, _torch.handle_of(group), gloo is not None, LIFTED)
+        if member.ranks_per_host and (seat := _guard.seat_on_bridge(group)):
+            with _making(member, group_id):
+                _guard.attach_bridge(self._c10d, group, self._connect_bridge(group, seat, timers))
         self._groups[group] = group_id
         timers.hand_over(group, gloo, gloo_is_supervised=supervised)
+
+    def _connect_bridge(self, group: Any, seat: _guard.Seat, timers: Timers) -> Any:
+        """A Gloo of its own, so that calls which do not match never meet on one connection."""
+        store = self._c10d.PrefixStore(f"instep/bridge/{seat.place}", group.get_group_store())
+        timeout = timers.timeout if timers.chosen else LIFTED
+        gloo = self._c10d.ProcessGroupGloo(store, seat.host, seat.hosts, timeout=timeout)
+        _torch.set_timeout(gloo, LIFTED)  # the transport keeps the time of calls
+        return gloo
 
     def _close_dead_groups(self) -> None:
         live = _torch.live_groups(self._c10d)

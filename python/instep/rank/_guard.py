@@ -6,10 +6,18 @@ import os
 import sys
 from datetime import timedelta
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from instep.rank import _torch
 from instep.rank._boot import GUARD_VARIABLE, TORCH_VARIABLE
+
+
+class Seat(NamedTuple):
+    """A rank's, in a group that spans hosts."""
+
+    place: int  # on its host
+    host: int  # among the group's
+    hosts: int
 
 
 @functools.cache
@@ -35,6 +43,19 @@ def watch_device(c10d: ModuleType, group: Any, lifted_timeout: timedelta) -> Non
 def release_device(group: Any, *, drain: bool) -> None:
     """It does nothing for a group that is not watched."""
     _library().instep_release_device(ctypes.c_void_p(_torch.handle_of(group)), ctypes.c_bool(drain))
+
+
+def seat_on_bridge(group: Any) -> Seat | None:
+    """None unless the group's all_reduce runs in two levels."""
+    needs_bridge, seat = _library().instep_needs_bridge, (ctypes.c_int * len(Seat._fields))()
+    needs_bridge.restype = ctypes.c_bool
+    return Seat(*seat) if needs_bridge(ctypes.c_void_p(_torch.handle_of(group)), seat) else None
+
+
+def attach_bridge(c10d: ModuleType, group: Any, gloo: Any) -> None:
+    """The guard keeps `gloo` until the group is closed."""
+    holder = _torch.group_around(c10d, gloo)
+    _library().instep_attach_bridge(*(ctypes.c_void_p(_torch.handle_of(each)) for each in (group, holder)))
 
 
 @functools.cache

@@ -83,6 +83,13 @@ def gloo_backend(c10d: ModuleType, group: Any) -> Any | None:
     return backend if type(backend) is getattr(c10d, "ProcessGroupGloo", None) else None
 
 
+def group_around(c10d: ModuleType, gloo: Any) -> Any:
+    """A group that c10d does not list."""
+    group = c10d.ProcessGroup(sys.modules["torch.distributed"].HashStore(), gloo.rank(), gloo.size())
+    group._register_backend(sys.modules["torch"].device("cpu"), c10d.ProcessGroup.BackendType.GLOO, gloo)
+    return group
+
+
 def set_timeout(gloo: Any, timeout: timedelta) -> None:
     setter: Callable[[timedelta], None] = getattr(gloo, "set_timeout", None) or gloo._set_default_timeout
     setter(timeout)

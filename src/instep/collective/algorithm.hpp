@@ -33,6 +33,11 @@ struct Round {
   [[nodiscard]] Slot& slot(Rank rank) const { return segment.slot(rank, number); }
 };
 
+struct Readiness {
+  bool ready = true;
+  Cause failure;  // why it never will be
+};
+
 class Algorithm {
  public:
   Algorithm() = default;
@@ -40,6 +45,8 @@ class Algorithm {
   Algorithm& operator=(const Algorithm&) = delete;
   virtual ~Algorithm() = default;
 
+  // Runs when the algorithm's turn has come, and again at each ring of the rank's bell until it is ready.
+  virtual Readiness prepare() { return {}; }
   // How many rounds this rank needs. The call takes as many as the neediest rank.
   [[nodiscard]] virtual std::size_t rounds() const = 0;
   // Fills this rank's slot. It runs up to kLead rounds ahead of `consume`.

@@ -18,6 +18,7 @@ enum class Reason : std::uint32_t {
   verdict,    // the supervisor ended the group
   closed,     // this rank destroyed the group
   no_memory,  // `rank` could not allocate the result
+  cut_off,    // `rank` could not exchange data with another host
 };
 
 struct alignas(8) Cause {

@@ -23,7 +23,8 @@ class Request {
 
   journal::Call call;
 
-  // Collectives. The steps run in turn; a coalesced call has several.
+  // Collectives. The steps run in turn; a coalesced call has several. With none, the request only waits
+  // for the earlier ones, and the peers know nothing of it.
   std::span<Algorithm* const> steps;
   std::chrono::milliseconds timeout = std::chrono::milliseconds::max();  // counts time without progress
 

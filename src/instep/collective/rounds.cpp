@@ -12,9 +12,12 @@ bool Rounds::advance(RequestQueue& ended) {
   if (!failed_ && staged_ == 0) {
     failed_ = segment_.broken();
   }
-  if (!failed_) {
-    const bool staged = stage(request);
-    if (consume(request, ended) || staged) {
+  if (!failed_ && request.steps.empty()) {
+    ended.push(*queue_.pop());
+  } else if (!failed_) {
+    const bool ready = staged_ != 0 || prepare(request);
+    const bool staged = ready && stage(request);
+    if ((ready && consume(request, ended)) || staged) {
       deadline_ = os::kNever;
     } else if (!failed_) {
       check_peers();
@@ -27,6 +30,17 @@ bool Rounds::advance(RequestQueue& ended) {
     fail_all(failed_, ended);
   }
   return true;
+}
+
+bool Rounds::prepare(Request& request) {
+  try {
+    const Readiness readiness = request.steps[step_]->prepare();
+    failed_ = readiness.failure;
+    return readiness.ready;
+  } catch (const std::bad_alloc&) {
+    failed_ = {Reason::no_memory, rank_};
+    return false;
+  }
 }
 
 bool Rounds::stage(Request& request) {

@@ -23,6 +23,7 @@ class Rounds {
   void fail_all(Cause cause, RequestQueue& ended);
 
  private:
+  bool prepare(Request& request);
   bool stage(Request& request);
   bool consume(Request& request, RequestQueue& ended);
   bool all_published(const Request& request);

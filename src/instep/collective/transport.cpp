@@ -32,6 +32,11 @@ Transport::Transport(std::shared_ptr<const Segment> segment, Rank rank)
 
 Transport::~Transport() { close(); }
 
+bool Transport::idle() {
+  const std::lock_guard lock(queue_mutex_);
+  return unfinished_collectives_.load(kRelaxed) == 0;
+}
+
 void Transport::submit(Request& request) {
   const std::lock_guard lock(queue_mutex_);
   submitted_.push(request);
@@ -238,6 +243,9 @@ void Transport::close() {
   lock.unlock();
   for (std::thread& worker : workers) {
     worker.join();
+  }
+  if (bridge_) {
+    bridge_->close();
   }
 }
 

@@ -5,11 +5,13 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
 
+#include "instep/collective/bridge.hpp"
 #include "instep/collective/messages.hpp"
 #include "instep/collective/rounds.hpp"
 
@@ -34,6 +36,17 @@ class Transport {
   ~Transport();
 
   [[nodiscard]] Place place() const { return {rank_, segment_.ranks(), segment_.chunk_bytes()}; }
+
+  // For a group that spans hosts, before its first call. `close` closes it.
+  void set_bridge(std::unique_ptr<Bridge> bridge) { bridge_ = std::move(bridge); }
+  [[nodiscard]] Bridge* bridge() const { return bridge_.get(); }
+
+  // Whether every collective that this thread knows to be submitted has ended, with its results in place.
+  [[nodiscard]] bool idle();
+  // Any thread may call the result, at any time, to have a waiting algorithm prepared again.
+  [[nodiscard]] std::function<void()> waker() const {
+    return [segment = mapping_, rank = rank_] { segment->bell(rank).ring(); };
+  }
 
   // Queues the request. Follow it with `wait` or `run_in_background`.
   void submit(Request& request);
@@ -68,6 +81,7 @@ class Transport {
   std::shared_ptr<const Segment> mapping_;
   const Segment& segment_;
   Rank rank_;
+  std::unique_ptr<Bridge> bridge_;
 
   // Held while data moves.
   std::mutex engine_mutex_;

@@ -14,12 +14,12 @@ class GlooWork final : public c10d::Work {
   GlooWork(Invocation call, std::shared_ptr<Staging> staging)
       : call_(std::move(call)), staging_(std::move(staging)) {}
 
-  void follow_collectives(const std::vector<WorkPtr>& parts) {
+  void follow_collectives(const std::vector<FuturePtr>& parts) {
     remaining_ = parts.size();
-    for (const WorkPtr& part : parts) {
+    for (const FuturePtr& part : parts) {
       // The callback's reference may be the last to the user's tensors, so it goes inside `unless_exiting`.
       GlooWork* self = c10::intrusive_ptr<GlooWork>::reclaim_copy(this).release();
-      part->getFuture()->addCallback([self](c10::ivalue::Future& done) {
+      part->addCallback([self](c10::ivalue::Future& done) {
         rank::Member::unless_exiting(
             [&] { c10::intrusive_ptr<GlooWork>::reclaim(self)->part_done(done.exception_ptr()); });
       });
@@ -80,13 +80,6 @@ class GlooWork final : public c10d::Work {
   std::exception_ptr error_;
   FuturePtr future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
 };
-
-// Gloo moves only some dtypes, but any data as bytes.
-at::Tensor tensor_over(collective::Input bytes, at::ScalarType type = at::kByte) {
-  const auto elements = static_cast<std::int64_t>(bytes.size() / c10::elementSize(type));
-  return bytes.empty() ? at::empty({0}, at::dtype(type))
-                       : at::from_blob(const_cast<std::byte*>(bytes.data()), {elements}, at::dtype(type));
-}
 
 template <typename Spans>
 std::vector<at::Tensor> tensors_over(const Spans& spans) {
@@ -214,19 +207,16 @@ class GlooCalls {
   WorkPtr reduce(const StagedStep& step, collective::Output data) {
     const bool average = step.reduce == journal::ReduceOp::avg;
     const bool root_only = call_.op == journal::Op::reduce;
-    const bool known_integer =
-        step.type == at::kByte || step.type == at::kChar || step.type == at::kInt || step.type == at::kLong;
-    if (!c10::isFloatingType(step.type) && (!known_integer || average)) {
+    if (!gloo_type_of(dtype_of(step.type)) || (average && !c10::isFloatingType(step.type))) {
       return gather_and_reduce(step, data, !root_only || call_.root == gloo_.getRank());
     }
     std::vector<at::Tensor> tensors{tensor_over(data, step.type)};
     const auto with_op = [&](auto made) {
-      made.reduceOp =
-          step.reduce == journal::ReduceOp::sum || average ? c10d::ReduceOp::SUM : call_.reduce->op_;
+      made.reduceOp = average ? c10d::ReduceOp::SUM : torch_op_of(step.reduce);
       return made;
     };
     if (average && (!root_only || call_.root == gloo_.getRank())) {
-      staging_.before_finish([sum = tensors[0], ranks = gloo_.getSize()] { sum.div_(ranks); });
+      staging_.divide_before_finish(data, step.type, gloo_.getSize());
     }
     return root_only ? gloo_.reduce(tensors, with_op(rooted<c10d::ReduceOptions>()))
                      : gloo_.allreduce(tensors, with_op(options<c10d::AllreduceOptions>()));
@@ -255,8 +245,18 @@ class GlooCalls {
 
 }  // namespace
 
+std::optional<at::ScalarType> gloo_type_of(journal::DType dtype) {
+  for (const at::ScalarType type :
+       {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kByte, at::kChar, at::kInt, at::kLong}) {
+    if (dtype_of(type) == dtype) {
+      return type;
+    }
+  }
+  return std::nullopt;
+}
+
 WorkPtr run_on_gloo(c10d::Backend& gloo, const Invocation& call, const journal::Call& described,
-                    std::shared_ptr<Staging> staging) {
+                    std::shared_ptr<Staging> staging, FuturePtr earlier) {
   const PlainTensors plain;
   std::vector<WorkPtr> parts;
   GlooCalls calls(gloo, call, *staging);
@@ -264,7 +264,17 @@ WorkPtr run_on_gloo(c10d::Backend& gloo, const Invocation& call, const journal::
     parts.push_back(calls.start(step, described.uneven));
   }
   const auto work = c10::make_intrusive<GlooWork>(call, std::move(staging));
-  described.point_to_point() ? work->follow_message(parts[0]) : work->follow_collectives(parts);
+  if (described.point_to_point()) {
+    work->follow_message(parts[0]);
+    return work;
+  }
+  std::vector<FuturePtr> futures;
+  std::ranges::transform(parts, std::back_inserter(futures),
+                         [](const WorkPtr& part) { return part->getFuture(); });
+  if (earlier) {
+    futures.push_back(std::move(earlier));
+  }
+  work->follow_collectives(futures);
   return work;
 }
 

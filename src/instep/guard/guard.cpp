@@ -7,6 +7,7 @@
 
 #include "instep/guard/alone.hpp"
 #include "instep/guard/device_route.hpp"
+#include "instep/guard/gloo_bridge.hpp"
 #include "instep/guard/gloo_route.hpp"
 #include "instep/guard/operators.hpp"
 #include "instep/guard/shared_work.hpp"
@@ -100,8 +101,9 @@ class GuardedCall {
     }
     const journal::Route route = watched_.group->route;
     const bool ours = call.device.is_cpu() && !call.foreign;
-    if (ours && route == journal::Route::shared_memory) {
-      return in_shared_memory(std::move(call));
+    const bool in_two_levels = route == journal::Route::two_levels && call.op == journal::Op::all_reduce;
+    if (ours && (route == journal::Route::shared_memory || in_two_levels)) {
+      return on_transport(std::move(call));
     }
     if (route != journal::Route::stock) {
       member.interrupt_on_verdict(*watched_.group, [backend] { interrupt_gloo(*backend); });
@@ -113,7 +115,7 @@ class GuardedCall {
     adapted ? adapted_to_gloo(call, *backend) : unchanged_on_gloo(*backend);
   }
 
-  void in_shared_memory(Invocation&& call) {
+  void on_transport(Invocation&& call) {
     const rank::Group& group = *watched_.group;
     validate(call, group.rank, group.size());
     const bool async = call.async;
@@ -138,7 +140,10 @@ class GuardedCall {
     const auto staging = std::make_shared<Staging>(call, record_.call.reduce, group.rank);
     const std::lock_guard lock(group.order);
     recorded([&] {
-      answer(c10::make_intrusive<WatchedWork>(run_on_gloo(gloo, call, record_.call, staging), watched_));
+      // Gloo's barrier waits only for Gloo's own earlier calls.
+      FuturePtr earlier = call.op == journal::Op::barrier ? end_of_two_level_calls(watched_.group) : nullptr;
+      answer(c10::make_intrusive<WatchedWork>(
+          run_on_gloo(gloo, call, record_.call, staging, std::move(earlier)), watched_));
     });
   }
 

@@ -8,11 +8,14 @@ namespace {
 using journal::DType;
 using journal::Op;
 
+// In torch's order.
+constexpr auto kReduceOps = [] {
+  using enum journal::ReduceOp;
+  return std::array{sum, avg, product, min, max, band, bor, bxor, premul_sum};
+}();
+
 journal::ReduceOp reduce_op_of(const c10d::ReduceOp& op) {
-  using Ours = journal::ReduceOp;
-  constexpr std::array kOps{Ours::sum,  Ours::avg, Ours::product, Ours::min,       Ours::max,
-                            Ours::band, Ours::bor, Ours::bxor,    Ours::premul_sum};
-  return op.op_ < kOps.size() ? kOps[op.op_] : Ours::none;
+  return op.op_ < kReduceOps.size() ? kReduceOps[op.op_] : journal::ReduceOp::none;
 }
 
 // The side whose parts all ranks know.
@@ -119,6 +122,10 @@ DType dtype_of(at::ScalarType type) {
     default: return DType::bytes;
       // clang-format on
   }
+}
+
+c10d::ReduceOp::RedOpType torch_op_of(journal::ReduceOp op) {
+  return static_cast<c10d::ReduceOp::RedOpType>(std::ranges::find(kReduceOps, op) - kReduceOps.begin());
 }
 
 void validate(const Invocation& call, journal::Rank rank, int size) {

@@ -49,6 +49,7 @@ struct Invocation {
 };
 
 journal::DType dtype_of(at::ScalarType type);
+c10d::ReduceOp::RedOpType torch_op_of(journal::ReduceOp op);
 
 // Throws a ValueError that names what is wrong with the arguments.
 void validate(const Invocation& call, journal::Rank rank, int size);

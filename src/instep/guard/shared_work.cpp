@@ -92,18 +92,35 @@ SharedWork::SharedWork(std::shared_ptr<rank::Group> group, Invocation invocation
     message = staging_.steps[0].outputs[0];
     return;
   }
+  timeout = patience;
+  if (group_->route == journal::Route::two_levels) {
+    plan_two_levels();
+    return;
+  }
   for (const StagedStep& step : staging_.steps) {
     step_list_.push_back(
         algorithms_.emplace_back(algorithm_for(invocation_, step, group_->transport->place())).get());
   }
   steps = {step_list_.data(), step_list_.size()};
-  timeout = patience;
   if (call.op == journal::Op::sparse_all_reduce) {
     staging_.before_finish([this] {
       sum_sparse_into(invocation_.steps[0].outputs.tensors[0],
                       static_cast<collective::Collect&>(*steps[0]).results());
     });
   }
+}
+
+// Coalesced tensors have been packed into one.
+void SharedWork::plan_two_levels() {
+  const StagedStep& step = staging_.steps[0];
+  const bool average = step.reduce == journal::ReduceOp::avg;
+  if (average) {
+    staging_.divide_before_finish(step.outputs[0], step.type, group_->size());
+  }
+  two_levels_ =
+      std::make_unique<collective::TwoLevels>(*group_->transport, call, step.outputs[0], dtype_of(step.type),
+                                              average ? journal::ReduceOp::sum : step.reduce);
+  steps = two_levels_->steps();
 }
 
 void SharedWork::start(const journal::Record& record) {
@@ -155,6 +172,27 @@ void SharedWork::on_success() noexcept {
   }
 }
 
+std::exception_ptr SharedWork::note_failure() {
+  if (failure.cause.reason == collective::Reason::timed_out &&
+      failure.cause.rank == group_->transport->place().rank) {
+    group_->record({.kind = journal::Record::Kind::timed_out, .subject = serial_});
+  }
+  failure.missing.resize(invocation_.name_all_missing ? failure.missing.size()
+                                                      : std::min<std::size_t>(1, failure.missing.size()));
+  if (!two_levels_) {
+    return make_echo(group_->explain(call, failure));
+  }
+  const std::string detail = two_levels_->abandon();
+  // The transport numbers only this host's members.
+  const std::vector<journal::Rank> places = group_->local_members();
+  const auto in_group = [&](journal::Rank local) {
+    return local == journal::kAnyRank ? local : places.at(local);
+  };
+  failure.cause.rank = in_group(failure.cause.rank);
+  std::ranges::transform(failure.missing, failure.missing.begin(), in_group);
+  return make_echo(group_->explain(call, failure) + (detail.empty() ? "" : " (" + detail + ")"));
+}
+
 void SharedWork::on_done() noexcept {
   using Kind = journal::Record::Kind;
   const auto self = std::move(self_);
@@ -162,12 +200,7 @@ void SharedWork::on_done() noexcept {
     group_->record({.kind = Kind::received, .call = {.root = source}, .subject = serial_});
   }
   if (failure.cause) {
-    if (failure.cause.reason == collective::Reason::timed_out && failure.cause.rank == group_->rank) {
-      group_->record({.kind = Kind::timed_out, .subject = serial_});
-    }
-    failure.missing.resize(invocation_.name_all_missing ? failure.missing.size()
-                                                        : std::min<std::size_t>(1, failure.missing.size()));
-    error_ = make_echo(group_->explain(call, failure));
+    error_ = note_failure();
   }
   std::unique_lock lock(mutex_);
   ended_ = true;

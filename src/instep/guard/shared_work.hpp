@@ -1,8 +1,9 @@
-// A call that runs on the shared-memory transport, as torch sees it.
+// A call that runs on the shared-memory transport, alone or as one of two levels, as torch sees it.
 #pragma once
 
 #include <memory>
 
+#include "instep/collective/two_levels.hpp"
 #include "instep/guard/staging.hpp"
 #include "instep/guard/step_calls.hpp"
 
@@ -28,6 +29,8 @@ class SharedWork final : public c10d::Work, private collective::Request {
   void abort() override { group_->transport->break_group(collective::Reason::closed); }
 
  private:
+  void plan_two_levels();
+  std::exception_ptr note_failure();
   void on_success() noexcept override;
   void on_done() noexcept override;
   void complete(c10::ivalue::Future& future);
@@ -37,6 +40,7 @@ class SharedWork final : public c10d::Work, private collective::Request {
   Staging staging_;
   c10::SmallVector<std::unique_ptr<collective::Algorithm>, 1> algorithms_;
   c10::SmallVector<collective::Algorithm*, 1> step_list_;
+  std::unique_ptr<collective::TwoLevels> two_levels_;
   std::chrono::milliseconds patience_;
   StepPart part_;
   journal::Serial serial_{};

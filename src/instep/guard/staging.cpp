@@ -56,6 +56,13 @@ bool inputs_at_risk(const StagedStep& step, std::size_t rank) {
   return false;
 }
 
+template <typename Integer>
+void divide(collective::Output bytes, int divisor) {
+  for (Integer& value : std::span(reinterpret_cast<Integer*>(bytes.data()), bytes.size() / sizeof(Integer))) {
+    value /= static_cast<Integer>(divisor);
+  }
+}
+
 void choose_reduction(StagedStep& staged, at::ScalarType type, journal::ReduceOp reduce) {
   using journal::ReduceOp;
   staged.reduce = reduce == ReduceOp::premul_sum ? ReduceOp::sum : reduce;
@@ -151,6 +158,22 @@ void Staging::pack(const Invocation& call, const Side& side, StagedStep& staged)
 collective::Output Staging::scratch(std::size_t bytes) {
   const PlainTensors plain;
   return bytes_of(copies_.emplace_back(at::empty({static_cast<std::int64_t>(bytes)}, at::dtype(at::kByte))));
+}
+
+void Staging::divide_before_finish(collective::Output sum, at::ScalarType type, int ranks) {
+  before_finish([sum, type, ranks] {
+    if (c10::isFloatingType(type)) {
+      tensor_over(sum, type).div_(ranks);
+    } else if (type == at::kUInt64) {
+      divide<std::uint64_t>(sum, ranks);
+    } else {
+      // torch divides in the tensor's own type, which `ranks` may not fit, and has no unsigned division.
+      const at::Tensor integers = tensor_over(sum, type);
+      const at::Tensor wide = integers.to(at::kLong);
+      divide<std::int64_t>(bytes_of(wide), ranks);
+      integers.copy_(wide);
+    }
+  });
 }
 
 void Staging::finish() {

@@ -31,6 +31,8 @@ class Staging {
   collective::Output scratch(std::size_t bytes);
   // Adds work to `finish`, which does the latest first.
   void before_finish(std::function<void()> action) { actions_.push_back(std::move(action)); }
+  // Turns a sum into an average. Integers truncate.
+  void divide_before_finish(collective::Output sum, at::ScalarType type, int ranks);
   // Brings the results to the user's tensors.
   void finish();
 
@@ -48,6 +50,12 @@ class Staging {
 
 inline collective::Output bytes_of(const at::Tensor& dense) {
   return {static_cast<std::byte*>(dense.data_ptr()), dense.nbytes()};
+}
+
+inline at::Tensor tensor_over(collective::Input bytes, at::ScalarType type = at::kByte) {
+  const auto elements = static_cast<std::int64_t>(bytes.size() / c10::elementSize(type));
+  return bytes.empty() ? at::empty({0}, at::dtype(type))
+                       : at::from_blob(const_cast<std::byte*>(bytes.data()), {elements}, at::dtype(type));
 }
 
 }  // namespace instep::guard

@@ -79,6 +79,9 @@ std::string Group::explain(const journal::Call& call, const collective::Failure&
     case Reason::no_memory:
       text += who + " has no memory for the result";
       break;
+    case Reason::cut_off:
+      text += (other == rank ? "this rank" : who) + " has lost its connection to another host";
+      break;
     case Reason::closed:
       text += "the group was destroyed";
       break;

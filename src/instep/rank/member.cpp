@@ -127,7 +127,6 @@ bool Member::attach(GroupId id, std::uintptr_t handle, bool on_gloo, Timeout lif
   std::unique_lock lock(groups_mutex_);
   const std::shared_ptr<Group> group = groups_.at(id).group;
   lock.unlock();
-  group->record({.kind = Kind::wait_ended});
   group->on_gloo = on_gloo;
   if (on_gloo) {
     const Reply reply = ask(journal::AskRoute{id});
@@ -139,6 +138,10 @@ bool Member::attach(GroupId id, std::uintptr_t handle, bool on_gloo, Timeout lif
       }
       group->transport = std::make_unique<collective::Transport>(reply.descriptors[0], group->local_place());
     }
+  }
+  // With two levels, the wait goes on until the guard has its bridge.
+  if (group->route != journal::Route::two_levels) {
+    group->record({.kind = Kind::wait_ended});
   }
   if (group->route != journal::Route::stock) {
     group->unchosen_timeout = lifted;
