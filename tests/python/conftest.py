@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 import harness
+from warm_runs import run_warm
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
@@ -34,6 +35,16 @@ def guard() -> None:
 def instep(tmp_path: Path, guard: None) -> Callable[..., harness.Result]:
     """`instep(*args, env=None, cwd=None, timeout=60)` runs instep to its end."""
     return functools.partial(harness.run_instep, tmp_path)
+
+
+@pytest.fixture(params=["warm", pytest.param("cold", marks=pytest.mark.slow)])
+def run(request, instep, tmp_path, tmp_path_factory, monkeypatch) -> Callable[..., harness.Result]:
+    """`run(*flags, script)` is `instep run`, for a test that is not about how ranks start or end."""
+    if request.param == "cold":
+        return functools.partial(instep, "run")
+    # The same for all tests, so that they share one warm parent.
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+    return functools.partial(run_warm, tmp_path / "run")
 
 
 @pytest.fixture

@@ -28,9 +28,9 @@ both_transports = pytest.mark.parametrize("transport", ["auto", pytest.param("gl
         ("segfault_in_decoder", 2, "killed", [1], ""),
     ],
 )
-def test_fault_ends_in_its_verdict(instep, transport, name, ranks, kind, culprits, hint):
+def test_fault_ends_in_its_verdict(run, transport, name, ranks, kind, culprits, hint):
     script = SCENARIOS / f"{name}.py"
-    result = instep("run", "--transport", transport, "--nproc-per-node", ranks, script)
+    result = run("--transport", transport, "--nproc-per-node", ranks, script)
     check_verdict(result, script, kind, culprits)
     assert hint in result.verdict["hint"]
     assert "done" not in result.stdout or transport == "gloo"
@@ -45,9 +45,9 @@ def test_rank_that_stops_early_under_mp_spawn_is_named(instep, transport):
 
 
 @both_transports
-def test_stuck_loader_worker_is_named_at_the_stall_timeout(instep, transport):
+def test_stuck_loader_worker_is_named_at_the_stall_timeout(run, transport):
     script = SCENARIOS / "worker_inherits_lock.py"
-    result = instep("run", "--transport", transport, "--stall-timeout", 3, "--nproc-per-node", 2, script)
+    result = run("--transport", transport, "--stall-timeout", 3, "--nproc-per-node", 2, script)
     check_verdict(result, script, "stalled", [1])
     assert f"stuck at {script}:24" in result.verdict["hint"]
 
@@ -66,9 +66,9 @@ def test_rank_that_never_joins_is_absent(instep, tmp_path, transport):
     ("name", "ranks"),
     [("first_rank_prepares_alone", 3), ("join_then_save_alone", 2), ("async_in_any_order", 3)],
 )
-def test_healthy_program_gets_no_verdict(instep, transport, name, ranks):
+def test_healthy_program_gets_no_verdict(run, transport, name, ranks):
     # The timeout is shorter than their waits, which the awaited rank's progress must extend.
     flags = ("--transport", transport, "--stall-timeout", 3, "--nproc-per-node", ranks)
-    result = instep("run", *flags, SCENARIOS / f"{name}.py")
+    result = run(*flags, SCENARIOS / f"{name}.py")
     check_healthy(result)
     assert "done" in result.stdout

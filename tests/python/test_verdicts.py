@@ -31,20 +31,20 @@ def test_mismatched_calls_raise_and_exchange_no_data(instep, script):
 
 
 @both_transports
-def test_uneven_splits_that_do_not_fit_are_a_mismatch(instep, script, transport):
+def test_uneven_splits_that_do_not_fit_are_a_mismatch(run, script, transport):
     path = script(f"""
         {START}
         sent, expected = [[1, 2], [3, 4]][rank], [[1, 3], [5, 4]][rank]
         output, given = torch.zeros(sum(expected)), torch.ones(sum(sent))
         dist.all_to_all_single(output, given, expected, sent)  # rank 0 waits here  # rank 1 waits here
     """)
-    result = instep("run", "--transport", transport, *TWO, path)
+    result = run("--transport", transport, *TWO, path)
     check_verdict(result, path, "mismatch", [])
     assert "splits" in result.verdict["summary"]
 
 
 @both_transports
-def test_message_larger_than_its_recv_is_a_mismatch(instep, script, transport):
+def test_message_larger_than_its_recv_is_a_mismatch(run, script, transport):
     path = script(f"""
         {START}
         if rank == 0:
@@ -52,11 +52,11 @@ def test_message_larger_than_its_recv_is_a_mismatch(instep, script, transport):
         else:
             dist.recv(torch.ones(4), 0)  # rank 1 waits here
     """)
-    check_verdict(instep("run", "--transport", transport, *TWO, path), path, "mismatch", [])
+    check_verdict(run("--transport", transport, *TWO, path), path, "mismatch", [])
 
 
 @both_transports
-def test_broadcast_of_the_same_bytes_runs_with_one_warning(instep, script, transport):
+def test_broadcast_of_the_same_bytes_runs_with_one_warning(run, script, transport):
     path = script(f"""
         {START}
         for _ in range(3):
@@ -65,7 +65,7 @@ def test_broadcast_of_the_same_bytes_runs_with_one_warning(instep, script, trans
             assert values.view(torch.float32).tolist() == [1, 1]
         dist.all_reduce(torch.ones(1) if rank else torch.ones(()))
     """)
-    result = instep("run", "--transport", transport, *TWO, path)
+    result = run("--transport", transport, *TWO, path)
     assert (result.status, result.verdict) == (0, None)
     assert result.stderr.count("instep: warning") == 1
     assert "uint8[8]" in result.stderr
@@ -73,7 +73,7 @@ def test_broadcast_of_the_same_bytes_runs_with_one_warning(instep, script, trans
 
 @both_transports
 @pytest.mark.parametrize("clean_up", ["dist.destroy_process_group()", "dist.barrier()"])
-def test_first_exception_is_shown_and_its_echoes_go_to_the_logs(instep, script, transport, clean_up):
+def test_first_exception_is_shown_and_its_echoes_go_to_the_logs(run, script, transport, clean_up):
     path = script(f"""
         {START}
         try:
@@ -84,7 +84,7 @@ def test_first_exception_is_shown_and_its_echoes_go_to_the_logs(instep, script, 
             if rank == 1:
                 {clean_up}
     """)
-    result = instep("run", "--transport", transport, *TWO, path)
+    result = run("--transport", transport, *TWO, path)
     if transport == "gloo" and result.verdict["kind"] == "mismatch" and "barrier" in clean_up:
         # Gloo aborted the process at the barrier, before the exception could surface.
         assert "ValueError" not in result.stderr
@@ -134,7 +134,7 @@ def test_killed_rank_is_named_and_its_peers_finally_block_runs(start_instep, scr
 
 
 @both_transports
-def test_ranks_that_make_a_new_group_after_a_verdict_go_on(instep, script, transport):
+def test_ranks_that_make_a_new_group_after_a_verdict_go_on(run, script, transport):
     path = script(f"""
         {START}
         try:
@@ -147,12 +147,12 @@ def test_ranks_that_make_a_new_group_after_a_verdict_go_on(instep, script, trans
         dist.all_reduce(total)
         print("total", total.item(), file=sys.stderr)
     """)
-    result = instep("run", "--transport", transport, *TWO, path)
+    result = run("--transport", transport, *TWO, path)
     assert (result.status, result.verdict["kind"]) == (0, "mismatch"), result.stderr
     assert result.stderr.count("total 2.0") == 2
 
 
-def test_group_can_be_destroyed_and_made_again_with_either_rank_late(instep, script):
+def test_group_can_be_destroyed_and_made_again_with_either_rank_late(run, script):
     path = script(f"""
         {START}
         for turn in range(4):
@@ -163,10 +163,10 @@ def test_group_can_be_destroyed_and_made_again_with_either_rank_late(instep, scr
             time.sleep(0.5 * (turn % 2 == rank))
             dist.init_process_group("gloo")
     """)
-    check_healthy(instep("run", *TWO, path))
+    check_healthy(run(*TWO, path))
 
 
-def test_rank_0_may_finish_before_the_others_make_their_group(instep, script):
+def test_rank_0_may_finish_before_the_others_make_their_group(run, script):
     path = script(f"""
         {START}
         time.sleep(1.5 * (rank != 0))
@@ -174,7 +174,7 @@ def test_rank_0_may_finish_before_the_others_make_their_group(instep, script):
         if rank != 0:
             dist.barrier(group)
     """)
-    check_healthy(instep("run", "--nproc-per-node", 3, path))
+    check_healthy(run("--nproc-per-node", 3, path))
 
 
 def test_script_that_sets_its_own_port_still_meets(instep, script):
@@ -187,7 +187,7 @@ def test_script_that_sets_its_own_port_still_meets(instep, script):
 
 
 @both_transports
-def test_calls_that_nobody_waits_for_are_no_fault(instep, script, transport):
+def test_calls_that_nobody_waits_for_are_no_fault(run, script, transport):
     path = script(f"""
         {START}
         total = torch.ones(1)
@@ -200,10 +200,10 @@ def test_calls_that_nobody_waits_for_are_no_fault(instep, script, transport):
             time.sleep(1)
         dist.destroy_process_group()
     """)
-    check_healthy(instep("run", "--transport", transport, *TWO, path))
+    check_healthy(run("--transport", transport, *TWO, path))
 
 
-def test_rank_that_runs_too_far_ahead_waits_and_the_judge_sees_it(instep, script):
+def test_rank_that_runs_too_far_ahead_waits_and_the_judge_sees_it(run, script):
     path = script(f"""
         {START}
         nothing = torch.empty(0)
@@ -214,7 +214,7 @@ def test_rank_that_runs_too_far_ahead_waits_and_the_judge_sees_it(instep, script
         else:
             dist.recv(nothing, 0)  # rank 1 waits here
     """)
-    result = instep("run", *TWO, path)
+    result = run(*TWO, path)
     check_verdict(result, path, "mismatch", [])
     assert "too many calls open" in result.verdict["ranks"][0]["doing"]
 

@@ -12,7 +12,7 @@ TWO = ("--nproc-per-node", 2)
 
 
 @both_transports
-def test_cycle_across_groups_through_ddps_wait_is_proved(instep, script, transport):
+def test_cycle_across_groups_through_ddps_wait_is_proved(run, script, transport):
     path = script(f"""
         {START}
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
@@ -22,10 +22,10 @@ def test_cycle_across_groups_through_ddps_wait_is_proved(instep, script, transpo
         else:
             dist.barrier(other)  # rank 1 waits here
     """)
-    check_verdict(instep("run", "--transport", transport, *TWO, path), path, "mismatch", [])
+    check_verdict(run("--transport", transport, *TWO, path), path, "mismatch", [])
 
 
-def test_cycle_that_another_thread_ends_gets_only_a_notice(instep, script):
+def test_cycle_that_another_thread_ends_gets_only_a_notice(run, script):
     path = script(f"""
         {START}
         if rank == 0:
@@ -34,13 +34,13 @@ def test_cycle_that_another_thread_ends_gets_only_a_notice(instep, script):
         if rank == 1:
             dist.send(torch.ones(1), 0)
     """)
-    result = instep("run", *TWO, path)
+    result = run(*TWO, path)
     assert (result.status, result.verdict) == (0, None), result.stderr
     assert "Another thread of rank 0 may still make the call" in result.stderr
 
 
 @both_transports
-def test_timeout_that_the_program_catches_is_no_fault(instep, script, transport):
+def test_timeout_that_the_program_catches_is_no_fault(run, script, transport):
     path = script(f"""
         {START}
         from datetime import timedelta
@@ -52,12 +52,12 @@ def test_timeout_that_the_program_catches_is_no_fault(instep, script, transport)
                 print("timed out")
         dist.barrier()
     """)
-    result = instep("run", "--transport", transport, *TWO, path)
+    result = run("--transport", transport, *TWO, path)
     assert (result.status, result.verdict, result.stdout.count("timed out")) == (0, None, 1), result.stderr
 
 
 @both_transports
-def test_timeout_that_the_user_set_blames_the_awaited_rank(instep, script, transport):
+def test_timeout_that_the_user_set_blames_the_awaited_rank(run, script, transport):
     path = script(f"""
         {START}
         from datetime import timedelta
@@ -65,7 +65,7 @@ def test_timeout_that_the_user_set_blames_the_awaited_rank(instep, script, trans
         while rank == 1: pass  # rank 1 stalls here
         dist.barrier(group)  # rank 0 waits here
     """)
-    check_verdict(instep("run", "--transport", transport, *TWO, path), path, "stalled", [1])
+    check_verdict(run("--transport", transport, *TWO, path), path, "stalled", [1])
 
 
 @pytest.mark.parametrize(
@@ -75,14 +75,14 @@ def test_timeout_that_the_user_set_blames_the_awaited_rank(instep, script, trans
         ("os.kill(os.getpid(), signal.SIGSTOP)", "stopped by a signal"),
     ],
 )
-def test_stalled_rank_gets_a_notice_and_then_a_verdict_with_its_line(instep, script, stall, doing):
+def test_stalled_rank_gets_a_notice_and_then_a_verdict_with_its_line(run, script, stall, doing):
     path = script(f"""
         {START}; import ctypes, signal
         if rank == 1:
             {stall}  # rank 1 stalls here
         dist.barrier()  # rank 0 waits here
     """)
-    result = instep("run", "--stall-notice", 0.5, "--stall-timeout", 2.5, *TWO, path)
+    result = run("--stall-notice", 0.5, "--stall-timeout", 2.5, *TWO, path)
     check_verdict(result, path, "stalled", [1])
     assert result.verdict["ranks"][1]["doing"] == doing
     assert 1 <= result.stderr.count("instep: rank 0 has waited") <= 2
@@ -128,10 +128,10 @@ def test_time_in_which_the_job_was_frozen_does_not_count(start_instep, script):
     check_healthy(running.wait())
 
 
-def test_wait_on_a_future_has_the_stall_timeout(instep, script):
+def test_wait_on_a_future_has_the_stall_timeout(run, script):
     path = script(f"""
         {START}
         time.sleep(600 * rank)  # rank 1 stalls here
         dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()  # rank 0 waits here
     """)
-    check_verdict(instep("run", "--stall-timeout", 1, *TWO, path), path, "stalled", [1])
+    check_verdict(run("--stall-timeout", 1, *TWO, path), path, "stalled", [1])

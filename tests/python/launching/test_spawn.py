@@ -32,6 +32,7 @@ def project(tmp_path_factory, guard):
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.syspath_prepend(folder)
         resource_tracker.ensure_running()  # it stays, once a test has made a lock
+        _pool.close_idle()
         before = descendants()
         yield folder
         _pool.close_idle()
