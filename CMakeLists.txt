@@ -3,7 +3,8 @@ project(instep LANGUAGES CXX)
 
 option(INSTEP_TESTS "Build the C++ tests" OFF)
 option(INSTEP_BENCH "Build the C++ benchmarks" OFF)
-option(INSTEP_UNITY "Compile the files of a layer together, which is quicker" OFF)
+set(INSTEP_UNITY OFF CACHE STRING "Compile the files of a layer together, which is quicker: ON, TESTS or OFF")
+set(INSTEP_SKIPPED_TESTS "^$" CACHE STRING "A pattern for the test files to leave out")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -21,7 +22,7 @@ add_compile_options(-ffp-contract=off)
 find_package(Threads REQUIRED)
 
 function(compile_together target)
-  if(NOT INSTEP_UNITY)
+  if(NOT INSTEP_UNITY OR (INSTEP_UNITY STREQUAL "TESTS" AND NOT target MATCHES "_test$"))
     return()
   endif()
   find_program(INSTEP_PYTHON python3 REQUIRED)

@@ -3,6 +3,7 @@ find_package(GTest REQUIRED)
 # One program for each folder of src/instep that has tests.
 foreach(layer IN LISTS layers)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "${INSTEP_SKIPPED_TESTS}")
   if(sources)
     add_executable(${layer}_test ${sources})
     compile_together(${layer}_test)
