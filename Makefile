@@ -5,9 +5,12 @@ PYTHON ?= python3
 # Passed on to pytest, the benchmarks or the conformance suite.
 ARGS ?=
 PRESETS ?= release asan tsan
+# How many files of Python tests run at once. One alone often waits out a time limit. 0 suits a debugger.
+WORKERS ?= 2
 
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 REQUIRE := PYTHON="$(PYTHON)" scripts/require.sh
+PYTEST := python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 CXX_FILES = $(sort $(shell find $(wildcard src tests bench examples) -name '*.[ch]pp' -o -name '*.[ch]'))
 
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
@@ -45,18 +48,18 @@ build-cpp-tests:
 	  echo "Building the C++ tests: $$preset"; \
 	  cmake --preset $$preset --log-level=WARNING; \
 	  if cmake --build --preset $$preset; then continue; fi; \
-	  grep -q '^INSTEP_UNITY.*=ON' build/$$preset/CMakeCache.txt; \
+	  grep -Eq '^INSTEP_UNITY.*=(ON|TESTS)' build/$$preset/CMakeCache.txt; \
 	  echo "Trying again, one file at a time"; \
 	  cmake --preset $$preset --log-level=WARNING -DINSTEP_UNITY=OFF; cmake --build --preset $$preset; \
 	done
 
 test-python: develop ## the Python tests, such as ARGS="-k mismatch"
-	$(IN_VENV) python -m pytest $(ARGS)
+	$(IN_VENV) $(PYTEST) $(ARGS)
 
 test-slow: develop ## the Python tests that `make test` leaves out
 	@$(REQUIRE) git
 	@"$(PYTHON)" scripts/environment.py frameworks
-	$(IN_VENV) python -m pytest -m slow $(ARGS)
+	$(IN_VENV) $(PYTEST) -m slow $(ARGS)
 
 soak: develop ## 500 kills and stops of real jobs, and a million schedules of each protocol
 	@$(REQUIRE) gtest

@@ -132,6 +132,6 @@ def test_signal_that_the_command_survives_does_not_silence_the_judge(instep, scr
 def test_random_correct_programs_get_no_verdict_on_a_crowded_machine(instep, transport, first_seed, count):
     programs = Path(__file__).with_name("random_programs.py")
     command = (sys.executable, programs, first_seed, count)
-    result = instep("watch", "--transport", transport, *command, env={"OMP_NUM_THREADS": "1"}, timeout=110)
+    result = instep("watch", "--transport", transport, *command, env={"OMP_NUM_THREADS": "1"}, timeout=230)
     check_healthy(result)
     assert result.stdout.count("finished") == count
