@@ -23,7 +23,7 @@ ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
-.PHONY: help demo test test-cpp test-python test-slow soak test-arm conformance bench lint format
+.PHONY: help demo test test-cpp test-python test-slow test-slurm soak test-arm conformance bench lint format
 .PHONY: develop tools build-cpp-tests
 # The recipes use all cores themselves, and tests that time things must run alone.
 .NOTPARALLEL:
@@ -54,12 +54,18 @@ build-cpp-tests:
 	done
 
 test-python: develop ## the Python tests, such as ARGS="-k mismatch"
+	@$(REQUIRE) namespaces || echo "Going on without the tests in network namespaces."
 	$(IN_VENV) $(PYTEST) $(ARGS)
 
 test-slow: develop ## the Python tests that `make test` leaves out
 	@$(REQUIRE) git
+	@$(REQUIRE) namespaces || echo "Going on without the tests in network namespaces."
 	@"$(PYTHON)" scripts/environment.py frameworks
 	$(IN_VENV) $(PYTEST) -m slow $(ARGS)
+
+test-slurm: develop ## a Job through sbatch, a signal and requeues, on a real Slurm; needs root
+	@$(REQUIRE) namespaces slurm
+	$(IN_VENV) python -m pytest -m slurm -rs $(ARGS)
 
 soak: develop ## 500 kills and stops of real jobs, and a million schedules of each protocol
 	@$(REQUIRE) gtest

@@ -9,6 +9,7 @@ missing=()
 
 compiles() { printf '%s\n' "$1" | $cxx -std=c++20 -E -x c++ - -o /dev/null; }
 has_command() { command -v "$1"; }
+has_system_command() { PATH=$PATH:/usr/sbin:/sbin command -v "$1"; }
 has_python_headers() {
   "$python" -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
 }
@@ -32,6 +33,16 @@ find_missing() {
         check libopenmpi-dev mpicxx.openmpi -E -include mpi.h -x c++ /dev/null
         check mpich has_command mpirun.mpich
         check libmpich-dev mpicxx.mpich -E -include mpi.h -x c++ /dev/null
+        ;;
+      namespaces)
+        check iproute2 has_system_command ip
+        check nftables has_system_command nft
+        ;;
+      slurm)
+        check slurmctld has_system_command slurmctld
+        check slurmd has_system_command slurmd
+        check slurm-client has_command sbatch
+        check munge has_system_command munged
         ;;
       arm)
         check g++-aarch64-linux-gnu has_command aarch64-linux-gnu-g++
