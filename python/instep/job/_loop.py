@@ -13,6 +13,7 @@ from instep.job import _fillers, _hooks, _parcels, _random
 from instep.job._batch import Accumulated, Kept
 from instep.job._progress import Progress
 from instep.job._step import Turn
+from instep.resuming._deal import Deal, Loop
 from instep.resuming._place import Place, parts_of
 
 
@@ -21,8 +22,9 @@ class Batches:
         self._job = job
         self._iterable = iterable
         self._accumulate = accumulate
+        self._loop: Loop | None = None  # while it is under way
         try:
-            own = -(-len(iterable) // (accumulate or 1))  # type: ignore[arg-type]
+            own = len(iterable)  # type: ignore[arg-type]
         except (TypeError, NotImplementedError):
             own = -1
         self._lengths = list(map(int, job.link.team.exchange(JobCall.LOOP, b"%d" % own)))
@@ -31,7 +33,9 @@ class Batches:
         """The number of steps if none is lost: that of the rank with the most batches."""
         if min(self._lengths) < 0:
             raise TypeError("job.batches(...) has no len, since a rank's iterable has none")
-        return max(self._lengths)
+        if (deal := self._deal()) is None:
+            return self._steps(max(self._lengths))
+        return deal.first_index + self._steps(self._shares(deal)[1])
 
     def __bool__(self) -> bool:
         return True
@@ -45,21 +49,21 @@ class Batches:
             return
         _hooks.turns[:] = [turn for turn in _hooks.turns if turn.job is not job]
         job.refresh()
+        loop, length = self._next_loop(), self._lengths[job.link.rank]
         job.outer_loops += not job.in_epoch
         job.inner_loops += 1
-        loop = (job.outer_loops, job.epoch, job.inner_loops) if job.in_epoch else (job.outer_loops, -1, 0)
-        place = job.custody.bookmark.begin_loop(loop, self._iterable) if job.custody else Place(loop)
+        place = job.custody.bookmark.begin_loop(loop, self._iterable, length) if job.custody else Place(loop)
         if place is None:
             return
         for part in parts_of(self._iterable) if job.in_epoch else ():
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(job.epoch)
-        job.in_loop = True
+        job.in_loop, self._loop = True, loop
         supply = _Supply(place, functools.partial(self._open, place), self._accumulate or 1)
         try:
             yield from self._run(supply)
         finally:
-            job.in_loop = False
+            job.in_loop, self._loop = False, None
             if job.custody:
                 job.custody.bookmark.close(ran_out=supply.ran_out)
         del supply  # its batches must not stay through the save that may follow
@@ -67,12 +71,38 @@ class Batches:
             job.custody.end_loop()
 
     def _open(self, place: Place) -> tuple[Iterator[Any], list[Any]]:
-        job, own = self._job, self._lengths[self._job.link.rank]
+        job = self._job
         if job.custody is None:
             return iter(self._iterable), []
-        left = own - -(-place.taken // (self._accumulate or 1))
-        needs_filler = min(self._lengths) < 0 or (left <= 0 and own < max(self._lengths))
+        own, most = map(self._steps, self._shares(self._deal()))
+        needs_filler = min(self._lengths) < 0 or (own <= self._steps(place.taken) and own < most)
         return job.custody.bookmark.open(self._iterable, place, needs_filler)
+
+    def _next_loop(self) -> Loop:
+        job = self._job
+        return (
+            (job.outer_loops, job.epoch, job.inner_loops + 1)
+            if job.in_epoch
+            else (job.outer_loops + 1, -1, 0)
+        )
+
+    def _deal(self) -> Deal | None:
+        job, loop = self._job, self._loop or self._next_loop()
+        if job.custody is None:
+            return None
+        return job.custody.bookmark.deal_of(loop, self._iterable, self._lengths[job.link.rank])
+
+    def _shares(self, deal: Deal | None) -> tuple[int, int]:
+        """How many batches this rank has, and the one with the most."""
+        own, most = self._lengths[self._job.link.rank], max(self._lengths)
+        if deal is None:
+            return own, most
+        if deal.earlier and deal.source:
+            return deal.source.length - deal.skip, deal.most
+        return (0, 0) if deal.over else (max(own - deal.skip, 0), max(most - deal.skip, 0))
+
+    def _steps(self, batches: int) -> int:
+        return -(-batches // (self._accumulate or 1))
 
     def _run(self, supply: "_Supply") -> Iterator[Any]:
         job, call = self._job, JobCall.FIRST_BATCH

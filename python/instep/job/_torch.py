@@ -45,6 +45,11 @@ def has_workers(loader: Any) -> bool:
     return loader._iterator is not None
 
 
+def drop_workers(loader: Any) -> None:
+    """Those that persist end with their iterator."""
+    loader._iterator = None
+
+
 def forget_stages(scaler: Any) -> None:
     """A scaler that has unscaled remembers it, also through `load_state_dict`."""
     scaler._per_optimizer_states.clear()

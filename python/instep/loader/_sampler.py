@@ -47,10 +47,9 @@ class Sampler(torch.utils.data.Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         self._earlier, self._loaded, self._taken = self._loaded, [], 0
         rank, ranks = self._rank_and_ranks()
-        for chunk in self._rest(self._earlier)[rank::ranks].split(_CHUNK):
-            for index in chunk.tolist():
-                self._taken += 1
-                yield index
+        for index in indices_in(self._rest(self._earlier)[rank::ranks]):
+            self._taken += 1
+            yield index
 
     def state_dict(self) -> dict[str, Any]:
         """A loader with workers takes indices ahead of training, so ask `instep.DataLoader` for its state."""
@@ -99,12 +98,22 @@ class Sampler(torch.utils.data.Sampler[int]):
         return self._seat or (0, 1)
 
     def _rest(self, earlier: Deals) -> torch.Tensor:
-        length, generator = len(self.dataset), torch.Generator().manual_seed(self.seed + self.epoch)
+        rest = order_of(len(self.dataset), self.shuffle, self.seed + self.epoch)
         with torch.device("cpu"):
-            rest = torch.randperm(length, generator=generator) if self.shuffle else torch.arange(length)
             for taken in earlier:
                 is_left = torch.ones(len(rest), dtype=torch.bool)
                 for rank, count in enumerate(taken):
                     is_left[rank :: len(taken)][:count] = False
                 rest = rest[is_left]
         return rest
+
+
+def order_of(length: int, shuffle: bool, seed: int) -> torch.Tensor:
+    """As `DistributedSampler` has it."""
+    if not shuffle:
+        return torch.arange(length, device="cpu")
+    return torch.randperm(length, generator=torch.Generator().manual_seed(seed), device="cpu")
+
+
+def indices_in(order: torch.Tensor) -> Iterator[int]:
+    return (index for chunk in order.split(_CHUNK) for index in chunk.tolist())

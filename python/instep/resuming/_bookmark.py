@@ -1,13 +1,15 @@
 """Leads a restarted script through its loops to the resume point, and notes each later one."""
 
+import itertools
 import pickle
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from instep.job import _random
 from instep.job._team import tell
-from instep.resuming import _checkpoint, _entries, _loaders, _place
-from instep.resuming._place import Generators, Loop, LoopStart, Place
+from instep.resuming import _checkpoint, _dealer, _entries, _loaders, _place, _resizing
+from instep.resuming._deal import Deal, Loop
+from instep.resuming._place import Generators, LoopStart, Place
 from instep.resuming._records import Recorder
 
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ class Bookmark:
         self._own: dict[str, Any] = {}
         self._start: LoopStart | None = None
         self._place = Place()
+        self._resizing: _resizing.Resizing | None = None
+        self._deal: Deal | None = None  # of the latest loop
         self._loader: Any = None  # an instep.DataLoader, during its loop
         self._keeper: str | None = None  # names any other loader in `state`, during its loop
         self._loaded_open: set[str] = set()  # those that were restored to a pass which a `break` had left
@@ -34,12 +38,14 @@ class Bookmark:
     def aim_at(self, checkpoint: _checkpoint.Checkpoint) -> None:
         job = self._job
         self._shared = shared = _entries.cloned(checkpoint["job"])
-        self._own = _entries.cloned(checkpoint["ranks"][job.link.rank])
+        if len(checkpoint["ranks"]) == job.link.size:
+            self._own = _entries.cloned(checkpoint["ranks"][job.link.rank])
+        else:
+            self._resizing = _resizing.Resizing(job, checkpoint)
+            self._own = self._resizing.own
         job.step_count, job.epoch, job.stopped = shared["step"], shared["epoch"], shared["stopped"]
         self._recorder.point = shared["point"]
-        self._start = LoopStart.from_plain(self._own["loop_start"])
-        self._generators.saved = dict(self._start.generators)
-        self._recorder.loop_start = pickle.dumps(self._start)
+        self._generators.saved = dict(self._take_start().generators)
         # A rank that died before a loop began has its place in the one before.
         place = Place(*self._own["place"])
         self._place = place if place.loop == shared["loop"] else Place(shared["loop"])
@@ -55,6 +61,7 @@ class Bookmark:
     def passes_over_epoch_point(self, count: int) -> bool:
         """For each of the points of `job.epochs(count)`. One before the resume point is not met again."""
         shared, job = self._shared, self._job
+        self._reseed()
         if shared is not None:
             loop = shared["loop"]
             in_this_epoch = loop is not None and loop[1] == job.epoch
@@ -62,14 +69,22 @@ class Bookmark:
                 self._pass_a_point()
                 return True
             self._load()
-            self._shared = None
+            self._shared = self._resizing = None
         self.note_head()
         self._note_start()
         return False
 
-    def begin_loop(self, loop: Loop, iterable: object) -> Place | None:
+    def deal_of(self, loop: Loop, iterable: object, length: int) -> Deal | None:
+        """For a loop that is under way or comes next, if another number of ranks began it."""
+        deal = self._deal
+        if self._shared is not None and self._shared["loop"] == loop:
+            deal = self._deal_for(loop, iterable, length)[0]
+        return deal if deal and deal.loop == loop and deal.has_moved else None
+
+    def begin_loop(self, loop: Loop, iterable: object, length: int) -> Place | None:
         """None for a loop that ended before the resume point."""
         shared = self._shared
+        self._reseed()
         self._generators.meet(iterable)
         self._recorder.refresh()
         place = Place(loop)
@@ -87,20 +102,47 @@ class Bookmark:
             # Once more, since the code that led here has run again.
             self._load()
             place = self._place
-        self._shared = None
+        self._deal, warning = self._deal_for(loop, iterable, length)
+        if warning:
+            self._job.warn_once(warning)
+        self._shared = self._resizing = None
         if not place.has_begun:
             self._recorder.loaders_place = lambda: None
-            self._note_start()
+        if self._start is not None and (place.has_begun or (self._deal.skip and not self._deal.earlier)):
+            self._recorder.loop_start = pickle.dumps(self._start._replace(deal=self._deal))
+        else:
+            self._note_start(self._deal)
         return place
 
     def open(
         self, iterable: Iterable[Any], place: Place, needs_filler: bool
     ) -> tuple[Iterator[Any], list[Any]]:
         """The rest of the loop's batches, and the last good ones before them if they may be needed."""
-        state = self._job.state
+        state, deal = self._job.state, self._deal
+        assert deal is not None
         kept = range(*place.filler) if needs_filler else range(0)
-        keeper = _place.keeper_of_place(iterable, state.loaders)
-        if (loader := _loaders.loader_in(iterable, state.loaders)) is not None:
+        if not deal.earlier:
+            return self._open(iterable, place, kept, state.loaders, deal)
+        dealer = _dealer.dealer_in(iterable, evenly=bool(state.sharded_by))
+        assert dealer is not None
+        # The sampler is passed by, so its state does not show the place.
+        in_state = list(filter(_loaders.is_ours, state.loaders))
+        with dealer.standing_in(deal) as dealt:
+            iterator, earlier = self._open(dealt, place, kept, in_state, deal._replace(skip=0))
+            first = list(itertools.islice(iterator, 1))
+        return itertools.chain(iter(first), iterator if first else ()), earlier
+
+    def _open(
+        self, iterable: Iterable[Any], place: Place, kept: range, in_state: list[Any], deal: Deal
+    ) -> tuple[Iterator[Any], list[Any]]:
+        state = self._job.state
+        keeper = _place.keeper_of_place(iterable, in_state)
+        knows_place = keeper is not None and (place.has_begun or not _resizing.begins_afresh(keeper))
+        skip = 0 if knows_place else deal.skip
+        if deal.over and not knows_place:
+            return iter(()), []
+        kept = range(kept.start + deal.skip, kept.stop + deal.skip)
+        if (loader := _loaders.loader_in(iterable, in_state)) is not None:
             self._loader, loader._loop = loader, place.loop
             self._recorder.loaders_place = loader._state
             if place.has_begun and (saved := self._own.get("loader")):
@@ -112,17 +154,18 @@ class Bookmark:
                 _loaders.end_loaded_pass(loader)
         elif keeper is not None:
             self._follow(keeper, place)
-        if not place.has_begun or self._start is None:
+        if not (place.has_begun or skip) or self._start is None:
             return _place.open_at(iterable, 0, range(0))
-        if keeper is not None:
+        if knows_place:
             # A DataLoader draws a seed here, as it did when the loop began.
             with _random.put_back(state.device):
                 return iter(() if place.ran_out else iterable), []
+        taken = skip + place.taken
         if not _place.is_indexed(iterable) and self._job.link.rank == 0:
-            tell("message", f"reading past {place.taken} batches again, since their iterable is not indexed")
+            tell("message", f"reading past {taken} batches again, since their iterable is not indexed")
         with _random.put_back(state.device):
             _random.restore(self._start.random, state.device)
-            return _place.open_at(iterable, place.taken, kept)
+            return _place.open_at(iterable, taken, kept)
 
     def _follow(self, keeper: Any, place: Place) -> None:
         self._keeper = self._job.state.named([keeper])[0][0]
@@ -148,9 +191,25 @@ class Bookmark:
         """The program's own code runs from here to the next loop."""
         self._head = _random.capture(self._job.state.device)
 
-    def _note_start(self) -> None:
-        start = LoopStart(self._head, _random.capture(self._job.state.device), self._generators.states())
-        self._recorder.loop_start = pickle.dumps(start)
+    def _note_start(self, deal: Deal | None = None) -> None:
+        now = _random.capture(self._job.state.device)
+        self._recorder.loop_start = pickle.dumps(LoopStart(self._head, now, self._generators.states(), deal))
+
+    def _take_start(self) -> LoopStart:
+        self._start = LoopStart.from_plain(self._own["loop_start"])
+        self._recorder.loop_start = pickle.dumps(self._start)
+        return self._start
+
+    def _reseed(self) -> None:
+        if self._resizing is not None:
+            self._resizing.reseed()
+            self._take_start()
+
+    def _deal_for(self, loop: Loop, iterable: object, length: int) -> tuple[Deal, str]:
+        job = self._job
+        found = self._start.deal if self._start and self._shared is not None else None
+        evenly = bool(job.state.sharded_by)
+        return _dealer.deal_for(loop, iterable, length, found, ranks=job.link.size, evenly=evenly)
 
     def _load(self) -> None:
         assert self._shared is not None

@@ -9,7 +9,8 @@ import torch
 from instep.job import _random
 from instep.job._copies import put_back
 from instep.job._state import State
-from instep.resuming import _entries, _plain
+from instep.resuming import _entries, _plain, _resizing
+from instep.resuming._place import LoopStart
 from instep.resuming._records import Recorder
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 SHARDED_FORMAT = 2  # the same, with the tensors of sharded entries in a folder beside it
+# Either of them, in a loop that another number of ranks began. An earlier instep would misread its places.
+RESIZED_FORMAT = 3
 
 Checkpoint = dict[str, Any]
 
@@ -27,7 +30,17 @@ class Identity:
     name: str
     config: dict[Any, Any] | None
     first_random: str  # a digest of all ranks' torch generators when the Job was made
+    first_of_rank_0: str  # the same of one, for any number of ranks
     generation: int = 0  # counts resumptions
+
+    def go_on_from(self, checkpoint: Checkpoint, ranks: int) -> bool:
+        """Returns whether this launch made the Job in another random state than the first."""
+        facts, own = checkpoint["job"], (self.first_random, self.first_of_rank_0)
+        self.id, self.generation = facts["id"], facts["generation"] + 1
+        if len(checkpoint["ranks"]) == ranks:
+            self.first_random = facts["first_random"]
+        self.first_of_rank_0 = facts.get("first_of_rank_0", self.first_of_rank_0)
+        return own != (self.first_random, self.first_of_rank_0)
 
 
 def assemble(
@@ -74,7 +87,9 @@ def assemble(
         "finished": finished,
         "loose": [it.detach() for it in job.state.loose_parameters],
     }
-    return {"format": FORMAT, "state": state, "job": facts | position | small, "ranks": reading.ranks}
+    deals = (LoopStart.deal_in(it["loop_start"]) for it in reading.ranks)
+    version = RESIZED_FORMAT if any(it and it.loop == loop and it.has_moved for it in deals) else FORMAT
+    return {"format": version, "state": state, "job": facts | position | small, "ranks": reading.ranks}
 
 
 def require_plain_entry(state: State, name: str, saved: Any) -> None:
@@ -90,8 +105,7 @@ def make_loadable(state: State, checkpoint: Checkpoint, *, or_refuse: bool) -> C
 
 
 def misfits(job: "Progress", config: dict[Any, Any] | None, checkpoint: Checkpoint) -> Iterator[str]:
-    if len(checkpoint["ranks"]) != job.link.size:
-        yield f"it is of {len(checkpoint['ranks'])} ranks, and this job has {job.link.size}"
+    yield from _resizing.misfits(job, checkpoint)
     if ("shards" in checkpoint) != bool(job.state.sharded_by):
         yield "its state is " + ("not sharded, and this Job's is" if job.state.sharded_by else "sharded")
     own, theirs = config or {}, checkpoint["job"]["config"] or {}

@@ -81,13 +81,13 @@ class Custody:
             f"{os.environ.get(_boot.RUN_VARIABLE)} {circle} {self._number}" if member else uuid.uuid4().hex
         )
         generators = job.link.team.exchange(JobCall.START, _random.capture(job.state.device).cpu)
-        first_random = hashlib.sha256(b"".join(generators)).hexdigest()[:16]
+        first_random = (hashlib.sha256(it).hexdigest()[:16] for it in (b"".join(generators), generators[0]))
         job_id = hashlib.sha256(os.fsencode(origin)).hexdigest()[:16]
         # A config such as `vars(arguments)` may hold the rank.
         config = _parcels.unpack(
             job.link.team.exchange(JobCall.START, _parcels.pack(settings.config))[0], torch.device("cpu")
         )
-        self.identity = Identity(job_id, settings.name, config, first_random)
+        self.identity = Identity(job_id, settings.name, config, *first_random)
         self.sealed_step = 0  # a copy or a checkpoint has all up to here
         self._final: tuple[int, bool] | None = None  # what was last sealed, or read from a checkpoint
         self._restore(*(_core.open_job(member, self.key, os.fsencode(self.advice)) if member else (0, -1)))
@@ -256,10 +256,9 @@ class Custody:
             job.refresh()
             self.recorder.refresh()
             self.bookmark.aim_at(checkpoint)
+            differs = identity.go_on_from(checkpoint, job.link.size)
             if job.link.rank == 0:
-                _announce(facts, path, differs=facts["first_random"] != identity.first_random)
-            identity.id, identity.first_random = facts["id"], facts["first_random"]
-            identity.generation = facts["generation"] + 1
+                _announce(facts, path, job.link.size, len(checkpoint["ranks"]), differs=differs)
             self.resumed, self.sealed_step = True, job.step_count
             self.saver.saved = (job.step_count, facts["finished"]) if path else (0, False)
             self._final = self.saver.saved
@@ -278,10 +277,14 @@ class Custody:
             tell("steps_lost", text, steps=steps)
 
 
-def _announce(facts: dict[str, Any], path: Path | None, *, differs: bool) -> None:
+def _announce(facts: dict[str, Any], path: Path | None, ranks: int, before: int, *, differs: bool) -> None:
     name, step = facts["name"], facts["step"]
     what = "already finished," if facts["finished"] or facts["stopped"] else "resumed"
-    text = f"Job {name} {what} at step {step}" + (f", from {path}" if path else "")
+    text = f"Job {name} {what} at step {step}"
+    if ranks != before:
+        text += f" with {ranks} rank{'s' * (ranks != 1)}, from {before}" + (f" in {path}" if path else "")
+    elif path:
+        text += f", from {path}"
     if facts["cut_short"]:
         text += "; the code after that step's block had not finished, and does not run again"
     tell(
@@ -292,6 +295,8 @@ def _announce(facts: dict[str, Any], path: Path | None, *, differs: bool) -> Non
         finished=facts["finished"],
         cut_short=facts["cut_short"],
         path=path and str(path),
+        ranks=ranks,
+        ranks_before=before,
     )
     if differs:
         tell(

@@ -15,7 +15,7 @@ import torch
 
 from instep._core import Refused
 from instep.job._team import tell
-from instep.resuming._checkpoint import FORMAT, SHARDED_FORMAT, Checkpoint
+from instep.resuming._checkpoint import FORMAT, RESIZED_FORMAT, SHARDED_FORMAT, Checkpoint
 
 STEP_FILE = re.compile(r"step-(\d+)\.pt")
 UNFINISHED = ".unfinished"
@@ -59,7 +59,7 @@ def read(path: Path) -> Checkpoint:
     try:
         checkpoint: Checkpoint = torch.load(path, "cpu", weights_only=True, mmap=True)
         version = checkpoint["format"]
-        if version in (FORMAT, SHARDED_FORMAT):
+        if version in (FORMAT, SHARDED_FORMAT, RESIZED_FORMAT):
             order_of(checkpoint)
             return checkpoint
     except PermissionError:
@@ -67,7 +67,7 @@ def read(path: Path) -> Checkpoint:
     except Exception as error:
         raise Damaged(str(error).partition("\n")[0][:200]) from None
     raise Refused(
-        f"{path} has format {version!r}, and this instep reads up to {SHARDED_FORMAT}; use a newer instep"
+        f"{path} has format {version!r}, and this instep reads up to {RESIZED_FORMAT}; use a newer instep"
     )
 
 

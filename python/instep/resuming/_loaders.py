@@ -2,25 +2,39 @@
 
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from instep.job._team import tell
+from instep.loader._sampler import Sampler
 from instep.resuming._place import keeper_of_place
 
 if TYPE_CHECKING:
     from instep.loader._loader import DataLoader
 
 
+def is_bar(iterable: object) -> bool:
+    return any(kind.__name__ == "tqdm" for kind in type(iterable).__mro__)
+
+
+def is_ours(loader: object) -> "TypeGuard[DataLoader[Any]]":
+    # No such loader exists unless the program has imported its module.
+    module = sys.modules.get("instep.loader._loader")
+    return module is not None and getattr(type(loader), "__iter__", None) is module.DataLoader.__iter__
+
+
+def has_datasets(saved: Any) -> bool:
+    """Whether a loader's state holds those of its dataset's copies."""
+    marks = saved["pass"]["datasets"].values() if saved and saved.get("pass") else ()
+    return any("dataset" in mark or "iterator" in mark for mark in marks)
+
+
 def loader_in(iterable: Any, in_state: list[Any]) -> "DataLoader[Any] | None":
     """The loader whose batches these are, one for one, unless a part of it in `state` knows the place."""
-    # No such loader exists unless the program has imported its module.
-    if (module := sys.modules.get("instep.loader._loader")) is None:
+    loader = iterable.iterable if is_bar(iterable) else iterable
+    if not is_ours(loader):
         return None
-    is_bar = any(kind.__name__ == "tqdm" for kind in type(iterable).__mro__)
-    loader = iterable.iterable if is_bar else iterable
-    if not isinstance(loader, module.DataLoader) or type(loader).__iter__ is not module.DataLoader.__iter__:
-        return None
-    others = [it for it in in_state if it is not loader]
+    # The loader's state has its Sampler's, and also counts the batches that it has left out.
+    others = [it for it in in_state if it is not loader and not isinstance(it, Sampler)]
     return loader if keeper_of_place(iterable, others) is None else None
 
 

@@ -11,9 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from instep._core import Refused
 from instep.job import _random, _torch
 from instep.job._random import RandomState
-
-# Loops outside epochs so far, this one included; the epoch, or -1; and loops in that epoch so far.
-Loop = tuple[int, int, int]
+from instep.resuming._deal import Deal, Loop
 
 _MOST_GENERATORS = 8
 
@@ -44,6 +42,7 @@ class LoopStart(NamedTuple):
     head: RandomState  # at the resume point before the loop, since the program may shuffle in between
     random: RandomState
     generators: dict[str, bytes]
+    deal: Deal | None = None
 
     def as_plain(self) -> dict[str, Any]:
         generators = {key: _random.tensor_of(state) for key, state in self.generators.items()}
@@ -51,12 +50,18 @@ class LoopStart(NamedTuple):
             "head": _random.as_plain(self.head),
             "random": _random.as_plain(self.random),
             "generators": generators,
+            "deal": self.deal and self.deal.as_plain(),
         }
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "LoopStart":
         generators = {key: _random.bytes_of(state) for key, state in plain["generators"].items()}
-        return cls(_random.from_plain(plain["head"]), _random.from_plain(plain["random"]), generators)
+        head, random = _random.from_plain(plain["head"]), _random.from_plain(plain["random"])
+        return cls(head, random, generators, cls.deal_in(plain))
+
+    @staticmethod
+    def deal_in(plain: dict[str, Any]) -> Deal | None:
+        return Deal.from_plain(plain["deal"]) if plain.get("deal") else None
 
 
 def parts_of(source: object, depth: int = 3) -> Iterator[Any]:
@@ -128,6 +133,8 @@ def open_at(iterable: Any, taken: int, kept: range) -> tuple[Iterator[Any], list
 
 
 def _open_loader(loader: DataLoader[Any], taken: int, kept: range) -> tuple[Iterator[Any], list[Any]]:
+    if taken:
+        _torch.drop_workers(loader)  # those that persist would keep their sampler
     starts_workers = loader.persistent_workers and not _torch.has_workers(loader)
     if not taken and not starts_workers:
         return iter(loader), []

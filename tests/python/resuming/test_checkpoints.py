@@ -149,8 +149,8 @@ def test_checkpoint_that_does_not_fit_is_refused_and_left_alone(tmp_path, change
 
 def test_checkpoint_of_a_later_format_is_refused(tmp_path):
     (tmp_path / "small").mkdir()
-    torch.save({"format": 3}, tmp_path / "small/step-00000001.pt")
-    with pytest.raises(RuntimeError, match="has format 3"):
+    torch.save({"format": 4}, tmp_path / "small/step-00000001.pt")
+    with pytest.raises(RuntimeError, match="has format 4"):
         Small(tmp_path)
 
 

@@ -214,7 +214,7 @@ def test_checkpoint_that_does_not_fit_is_refused_and_left_alone(launch, finished
     def body(rank):
         dist.init_process_group("gloo")
         reasons = []
-        for options in ({"width": 5}, {"kind": "zero"}, {"kind": "hsdp"}, {"job": {"config": {"rate": 1}}}):
+        for options in ({"width": 5}, {"kind": "zero"}, {"job": {"config": {"rate": 1}}}):
             trainee = saving(finished, **options)
             trainee.rank, trainee.attempt = rank, 0
             with pytest.raises(RuntimeError, match="does not fit this Job") as refusal:
@@ -226,10 +226,9 @@ def test_checkpoint_that_does_not_fit_is_refused_and_left_alone(launch, finished
 
     run = launch(body)
     assert run.results, run.verdict
-    for width, kind, mesh, config in run.results:
+    for width, kind, config in run.results:
         assert "model.0.weight has shape [5, 4], but [7, 4] there" in width
         assert "model.0.weight is not sharded, but is there" in kind
-        assert "is sharded there as S(0) on a mesh of inner=2" in mesh
         assert "config['rate'] is 1, but not set there" in config
     assert sorted(finished.rglob("*")) == before
 

@@ -17,8 +17,9 @@ from instep.resuming._checkpoint import SHARDED_FORMAT, Checkpoint
 from instep.resuming._saver import Saver, reason_for
 from instep.resuming.sharded import _dcp, _folder
 from instep.resuming.sharded._folder import Checksums, ShardedFolder
+from instep.resuming.sharded._layouts import Layout
 from instep.resuming.sharded._mailbox import Absent, Mailbox
-from instep.resuming.sharded._share import Layout, Share
+from instep.resuming.sharded._share import Share
 
 
 @dataclass
@@ -148,4 +149,4 @@ def _completed(save: Save, receipts: list[Receipt]) -> Checkpoint:
         "tensors": {key: it for receipt in reversed(receipts) for key, it in receipt.layouts.items()},
         "files": {name: it for receipt in receipts for name, it in receipt.files.items()},
     }
-    return save.record | {"format": SHARDED_FORMAT, "shards": shards}
+    return save.record | {"format": max(save.record["format"], SHARDED_FORMAT), "shards": shards}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.distributed import tensor as dtensor
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from instep._core import Refused
 from instep.job import _torch
@@ -16,9 +16,7 @@ from instep.job._state import State
 from instep.resuming import _checkpoint, _entries, _plain
 from instep.resuming._checkpoint import Checkpoint
 from instep.resuming.sharded import _dcp
-
-# A tensor's shape and dtype; for a DTensor also its mesh and placements.
-Layout = dict[str, Any]
+from instep.resuming.sharded._layouts import Layout, Resharding, layout_of
 
 
 def obstacle_in(state: State) -> str:
@@ -80,7 +78,7 @@ class Share:
                 or (is_zero and key.startswith(f"{name}.state."))
             ):
                 tensors[key.removeprefix(f"{name}.")] = value
-                self.layouts[key] = _layout_of(value)
+                self.layouts[key] = layout_of(value)
             return None
 
         self.outlines[name] = outline = _mapped(saved, name, take)
@@ -98,16 +96,12 @@ class Loader:
             name: it for name, it in state.entries.items() if isinstance(it, ZeroRedundancyOptimizer)
         }
         self._in_modules: dict[str, DTensor] = {}
-        known = [it for parameters in state.optimized for it in parameters if isinstance(it, DTensor)]
+        present: dict[str, DTensor] = {}
         for name, entry in state.entries.items():
             found = {} if name in self._zeros else _dtensors_in(_entries.saved_form(state, entry), name)
-            known += found.values()
+            present |= found
             self._in_modules |= found if isinstance(entry, torch.nn.Module) else {}
-        # A new optimizer has no state yet that would show how to shard it.
-        self._meshes = {_name_of_mesh(it): it.device_mesh for it in known}
-        most_dimensions = max((len(it["shape"]) for it in self._layouts.values()), default=0)
-        placements = [Replicate(), *map(Shard, range(most_dimensions))]
-        self._placements = {str(it): it for it in placements + [p for it in known for p in it.placements]}
+        self._resharding = Resharding(state, present, self._layouts)
 
     def misfits(self) -> Iterator[str]:
         for key, own in self._in_modules.items():
@@ -125,11 +119,9 @@ class Loader:
                     elif not torch.nn.parameter.is_lazy(own) and layout["shape"] != list(own.shape):
                         yield f"{key} has shape {list(own.shape)}, but {layout['shape']} there"
         for key, layout in self._layouts.items():
-            if "mesh" in layout and not (
-                layout["mesh"] in self._meshes and self._placements.keys() >= set(layout["placements"])
-            ):
+            if "mesh" in layout and self._resharding.way_of(key) is None:
                 how = f"{', '.join(layout['placements'])} on a mesh of {layout['mesh']}"
-                yield f"{key} is sharded there as {how}, as nothing in this Job is"
+                yield f"{key} cannot be resharded: it is {how} there, and nothing in this Job shows how now"
 
     def load(self, folder: Path, names: list[str]) -> None:
         tensors: dict[str, torch.Tensor] = {}
@@ -137,7 +129,7 @@ class Loader:
         def make_room(key: str, value: Any) -> Any:
             if key not in self._layouts:
                 return value
-            tensors[key] = self._in_modules[key] if key in self._in_modules else self._new(self._layouts[key])
+            tensors[key] = self._in_modules[key] if key in self._in_modules else self._new(key)
             return tensors[key]
 
         filled = {name: _mapped(self._own_outline(name), name, make_room) for name in names}
@@ -155,15 +147,11 @@ class Loader:
         own = {number for group in _local_numbers(self._zeros[name]) for number in group}
         return saved | {"state": {number: it for number, it in saved["state"].items() if number in own}}
 
-    def _new(self, layout: Layout) -> torch.Tensor:
-        if "mesh" not in layout:
-            return torch.empty(layout["shape"], dtype=layout["dtype"], device="cpu")
-        return dtensor.empty(
-            layout["shape"],
-            dtype=layout["dtype"],
-            device_mesh=self._meshes[layout["mesh"]],
-            placements=[self._placements[it] for it in layout["placements"]],
-        )
+    def _new(self, key: str) -> torch.Tensor:
+        shape, dtype = (self._layouts[key][it] for it in ("shape", "dtype"))
+        if "mesh" not in self._layouts[key] or (way := self._resharding.way_of(key)) is None:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return dtensor.empty(shape, dtype=dtype, device_mesh=way.mesh, placements=way.placements)
 
 
 def _local_numbers(zero: Any) -> list[list[int]]:
@@ -191,20 +179,6 @@ def _load_local_form(state: State, zero: Any, saved: dict[str, Any]) -> None:
     }
     _entries.load(state, zero.optim, own)
     _torch.note_update(zero)
-
-
-def _layout_of(tensor: torch.Tensor) -> Layout:
-    layout: Layout = {"shape": list(tensor.shape), "dtype": tensor.dtype}
-    if isinstance(tensor, DTensor):
-        layout |= {"mesh": _name_of_mesh(tensor), "placements": list(map(str, tensor.placements))}
-    return layout
-
-
-def _name_of_mesh(tensor: DTensor) -> str:
-    """Such as "replica=2 x shard=4". Its ranks would not be the same on all."""
-    mesh = tensor.device_mesh
-    names = [f"{name}=" for name in mesh.mesh_dim_names or ()] or [""] * mesh.ndim
-    return " x ".join(f"{name}{size}" for name, size in zip(names, mesh.shape, strict=True))
 
 
 def _is_dense(value: Any) -> bool:

@@ -1,0 +1,164 @@
+"""Makes a rank's own state out of those of another number of ranks."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from instep.job import _random
+from instep.loader._sampler import Sampler
+from instep.resuming import _deal, _entries, _loaders, _streams
+from instep.resuming._deal import Deal, Loop, Standing
+from instep.resuming._place import LoopStart, Place
+
+if TYPE_CHECKING:
+    from instep.job._progress import Progress
+
+Own = dict[str, Any]  # one of a checkpoint's `ranks`
+
+
+def misfits(job: "Progress", checkpoint: dict[str, Any]) -> Iterator[str]:
+    """A stream would begin again, or two ranks would read the same part of it."""
+    ranks, facts = checkpoint["ranks"], checkpoint["job"]
+    if len(ranks) == job.link.size or facts["finished"] or facts["stopped"]:
+        return
+    for name, entry in job.state.named(job.state.loaders):
+        states = [it["loaders"].get(name) for it in ranks]
+        if _loaders.is_ours(entry):
+            is_own = isinstance(entry.dataset, IterableDataset) and any(map(_loaders.has_datasets, states))
+        else:
+            is_own = not begins_afresh(entry) and not _all_alike(states)
+        if is_own:
+            yield (
+                f"state[{name!r}] holds each rank's own place in its data, which cannot be dealt to "
+                f"{job.link.size} ranks, so it needs {len(ranks)}"
+            )
+
+
+def begins_afresh(entry: Any) -> bool:
+    """Whether the state of this loader is only a place in one pass, which the loop's deal stands for."""
+    indexed = isinstance(entry, DataLoader) and not isinstance(entry.dataset, IterableDataset)
+    return indexed or isinstance(entry, Sampler) or _loaders.is_ours(entry)
+
+
+class Resizing:
+    """All ranks make one together, and call `reseed` together."""
+
+    def __init__(self, job: "Progress", checkpoint: dict[str, Any]) -> None:
+        self._job = job
+        ranks, rank, loop = checkpoint["ranks"], job.link.rank, checkpoint["job"]["loop"]
+        starts = [LoopStart.from_plain(it["loop_start"]) for it in ranks]
+        self._now = [_random.from_plain(it["random"]) for it in ranks]
+        self._heads, self._starts = [it.head for it in starts], [it.random for it in starts]
+        model = rank if rank < len(ranks) else 0
+        standings = [standing_of(it, start.deal, loop) for it, start in zip(ranks, starts, strict=True)]
+        deal = loop and _deal.for_other_ranks(loop, standings, finished=checkpoint["job"]["finished"])
+        ran_out = all(it.ran_out for it in standings)
+        self._start = starts[model]._replace(deal=deal)
+        self.own: Own = _entries.cloned(
+            {
+                "place": tuple(Place(loop, 0, deal.first_index if deal else 0, ran_out=ran_out)),
+                "stops": any(it["stops"] for it in ranks),
+                "metrics": _summed([it["metrics"] for it in ranks[rank :: job.link.size]]),
+                "dicts": self._dicts(ranks),
+                "buffers": _persistent(ranks[model]["buffers"], checkpoint["state"]),
+            }
+            | self._loaders(ranks)
+        )
+        self.reseed()
+
+    def reseed(self) -> None:
+        """The script may seed at any place on its way to the resume point, so each is looked at."""
+        job = self._job
+        alike = _streams.seeded_alike(job)
+        now, head, start = (
+            _streams.stream_for(job.link.rank, it, alike, job.state.device)
+            for it in (self._now, self._heads, self._starts)
+        )
+        self.own["random"] = _random.as_plain(now)
+        self.own["loop_start"] = self._start._replace(head=head, random=start).as_plain()
+
+    def _dicts(self, ranks: list[Own]) -> dict[str, Any]:
+        job, old = self._job, [it["dicts"] for it in ranks]
+        for name in old[0] if job.link.rank == 0 else ():
+            kept, gone = ([it[name] for it in its] for its in (old[: job.link.size], old[job.link.size :]))
+            if lost := [key for it in gone for key in it if not _has_alike(kept, key, it[key])]:
+                keys = ", ".join(map(repr, dict.fromkeys(lost)))
+                job.warn_once(f"the ranks that are gone had their own {keys} in state[{name!r}], now dropped")
+        if job.link.rank < len(ranks):
+            return dict(old[job.link.rank])
+        return _common(old, dict(job.state.named(job.state.dicts)))
+
+    def _loaders(self, ranks: list[Own]) -> Own:
+        loaders, left_open = {}, set(ranks[0].get("left_open", ()))
+        for name, entry in self._job.state.named(self._job.state.loaders):
+            states = [it["loaders"].get(name) for it in ranks]
+            if isinstance(entry, Sampler):
+                loaders[name] = states[0] | {"earlier": [], "taken": 0}
+            elif not begins_afresh(entry) and _all_alike(states):
+                loaders[name] = states[0]
+            elif isinstance(entry, DataLoader) and not _loaders.is_ours(entry):
+                left_open.add(name)  # torchdata's has begun a pass, by being asked for its state
+        return {"loaders": loaders, "left_open": sorted(left_open)}
+
+
+def standing_of(own: Own, deal: Deal | None, loop: Loop | None) -> Standing:
+    place = Place(*own["place"])
+    if place.loop != loop:
+        return Standing(None, 0)
+    deal = deal if deal and deal.loop == loop else None
+    standing = Standing(deal, place.taken, place.batch_index, place.ran_out)
+    loader = own.get("loader")
+    if not (place.has_begun and loader and loader["pass"]) or loader["settings"]["dataset's length"] is None:
+        return standing
+    # An instep.DataLoader leaves out a batch whose samples have all failed, and may give others out of order.
+    order, skipped = loader["pass"]["order"], deal.skip if deal and not deal.earlier else 0
+    return standing._replace(
+        taken=order["drawn"] - skipped, gaps=tuple(order["open"]), batch=loader["settings"]["batch_size"] or 0
+    )
+
+
+def _summed(ranks: list[dict[str, tuple[float, float]]]) -> dict[str, tuple[float, float]]:
+    sums: dict[str, tuple[float, float]] = {}
+    for name, (total, weights) in (item for totals in ranks for item in totals.items()):
+        before = sums.get(name, (0.0, 0.0))
+        sums[name] = before[0] + total, before[1] + weights
+    return sums
+
+
+def _persistent(buffers: dict[str, dict[str, Any]], state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The script makes the others, perhaps from the rank or the number of ranks."""
+    return {name: {key: it for key, it in its.items() if key in state[name]} for name, its in buffers.items()}
+
+
+def _common(old: list[dict[Any, Any]], made: dict[Any, Any]) -> dict[Any, Any]:
+    """For a new rank. What was each rank's own, such as a count, starts as the script has `made` it."""
+    values = {key: it for key, it in made.items() if any(key in its for its in old)}
+    for key in old[0]:
+        theirs = [it[key] for it in old if key in it]
+        if len(theirs) < len(old):
+            continue
+        if key not in made or _all_alike(theirs):
+            values[key] = theirs[0]
+        elif all(isinstance(it, dict) for it in (*theirs, made[key])):
+            values[key] = _common(theirs, made[key])
+    return values
+
+
+def _has_alike(dicts: list[dict[Any, Any]], key: Any, value: Any) -> bool:
+    return any(key in it and _alike(it[key], value) for it in dicts)
+
+
+def _all_alike(values: list[Any]) -> bool:
+    return all(_alike(values[0], it) for it in values[1:])
+
+
+def _alike(first: Any, second: Any) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_alike(it, second[key]) for key, it in first.items())
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_alike, first, second))
+    if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
+        return type(first) is type(second) and torch.equal(first, second)
+    return bool(first == second) or repr(first) == repr(second)  # NaN is not equal to itself
