@@ -42,7 +42,7 @@ function(compile_together target)
 endfunction()
 
 # One library for each folder. Each may use only those before it.
-set(layers os journal collective judge step loader supervisor rank source)
+set(layers os journal collective judge step loader cluster supervisor rank source)
 set(below Threads::Threads ${CMAKE_DL_LIBS})
 foreach(layer IN LISTS layers)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/instep/${layer}/*.cpp)
@@ -77,6 +77,7 @@ if(SKBUILD)
   install(DIRECTORY src/instep/guard DESTINATION instep/_source/instep)
   install(DIRECTORY src/instep/os src/instep/journal src/instep/collective src/instep/step src/instep/rank
           DESTINATION instep/_source/instep FILES_MATCHING PATTERN "*.hpp" PATTERN "*.h")
+  install(FILES src/instep/cluster/link_frames.hpp DESTINATION instep/_source/instep/cluster)
 endif()
 
 if(INSTEP_TESTS)

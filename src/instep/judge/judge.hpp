@@ -42,6 +42,16 @@ Opinion examine(const Ledger& ledger, std::span<const RankFacts* const> ranks, c
 std::optional<Notice> notice_idleness(const Ledger& ledger, std::span<const RankFacts* const> ranks,
                                       const Policy& policy, Time now);
 
+// How often to look at ranks that make no calls.
+inline Duration idleness_interval(const Policy& policy) {
+  return std::clamp<Duration>(policy.stall_notice / 4, std::chrono::milliseconds(200), std::chrono::seconds(2));
+}
+
+// Each repeat of a notice comes when the wait has grown threefold.
+inline Time next_notice(const Notice& notice, const Policy& policy, Time now) {
+  return now + std::max<Duration>(2 * (now - notice.since), policy.stall_notice);
+}
+
 // For a world that only this host can reach. `spare` processes have not joined it, and still could.
 std::string hint_for_absence(int size, int joined, int spare);
 

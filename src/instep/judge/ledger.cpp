@@ -9,6 +9,30 @@ using journal::kAnyRank;
 using journal::Op;
 using Kind = journal::Record::Kind;
 
+namespace {
+
+bool is_incident(Kind kind) {
+  return kind == Kind::wait_failed || kind == Kind::timed_out || kind == Kind::withdrawn ||
+         kind == Kind::device_error || kind == Kind::device_timed_out || kind == Kind::closed;
+}
+
+// The newest are the likeliest.
+Entry* find_open(Group& group, Rank rank, Serial serial) {
+  for (Group::Lane& lane : group.lanes) {
+    std::deque<Entry>& queue = lane.open[group.places.at(rank)];
+    if (const auto found = std::ranges::find(queue.rbegin(), queue.rend(), serial, &Entry::serial);
+        found != queue.rend()) {
+      return &*found;
+    }
+  }
+  Entry* message = nullptr;
+  Group::each_message(
+      group, [&](Entry& entry) { message = entry.rank == rank && entry.serial == serial ? &entry : message; });
+  return message;
+}
+
+}  // namespace
+
 const Entry* Group::next_receive(const Mailbox& mailbox, Rank sender) {
   const auto found = std::ranges::find_if(
       mailbox.receives, [&](const Entry& recv) { return recv.source == sender || recv.source == kAnyRank; });
@@ -69,9 +93,9 @@ Ledger::Ledger(int size, GroupId default_group, std::optional<Duration> timeout)
 }
 
 void Ledger::add_group(GroupId id, std::string name, std::vector<Rank> members,
-                       std::optional<Duration> timeout) {
+                       std::optional<Duration> timeout, std::uint64_t key) {
   Group& group =
-      groups_[id] = {.id = id, .name = std::move(name), .members = std::move(members), .timeout = timeout};
+      groups_[id] = {.id = id, .key = key, .name = std::move(name), .members = std::move(members), .timeout = timeout};
   for (Rank place = 0; place < std::ssize(group.members); ++place) {
     group.places[group.members[place]] = place;
   }
@@ -98,6 +122,7 @@ void Ledger::apply(Rank rank, Serial serial, const journal::Record& record, Time
     return;
   }
   Group& group = found->second;
+  incidents_ += is_incident(record.kind) ? 1 : 0;
   switch (record.kind) {
     case Kind::call:
       state.backward_passes = std::max(state.backward_passes, record.backward_passes);
@@ -108,7 +133,8 @@ void Ledger::apply(Rank rank, Serial serial, const journal::Record& record, Time
                     .seen = now,
                     .after_failure = state.wait_failed};
         entry.record.backward_passes = state.backward_passes;
-        record.call.point_to_point() ? add_message(group, entry) : add_collective(group, entry);
+        entry.source = record.call.point_to_point() ? record.call.root : kAnyRank;
+        restore(entry);
       }
       // Ranks on other hosts never show their calls here, and nobody may be made to wait for that.
       if (state.open_calls >= kMaxOpenCalls / 2 &&
@@ -140,6 +166,11 @@ void Ledger::apply(Rank rank, Serial serial, const journal::Record& record, Time
       state.wait_failed |= record.kind == Kind::wait_failed;
       amend(group, rank, record);
   }
+}
+
+void Ledger::restore(const Entry& entry) {
+  Group& group = groups_.at(entry.record.group);
+  entry.record.call.point_to_point() ? add_message(group, entry) : add_collective(group, entry);
 }
 
 bool Ledger::agree(const Entry& first, const Entry& second) {
@@ -174,13 +205,48 @@ void Ledger::add_collective(Group& group, Entry entry) {
   }
   ++lane.matched;
   for (std::deque<Entry>& other : lane.open) {
-    RankState& state = ranks_[other.front().rank];
-    --state.open_calls;
-    state.wait_failed &= !other.front().after_failure;
-    note_match(other.front().seen, entry.seen);
-    other.pop_front();
-    lane.arrived -= other.empty() ? 1 : 0;
+    retire_collective(lane, other, entry.seen);
   }
+}
+
+void Ledger::retire_collective(Group::Lane& lane, std::deque<Entry>& queue, Time now) {
+  RankState& state = ranks_[queue.front().rank];
+  --state.open_calls;
+  state.wait_failed &= !queue.front().after_failure;
+  note_match(queue.front().seen, now);
+  queue.pop_front();
+  lane.arrived -= queue.empty() ? 1 : 0;
+}
+
+void Ledger::settle(GroupId id, journal::Lane lane, std::size_t count, Time now) {
+  Group::Lane& calls = groups_.at(id).lanes[static_cast<std::size_t>(lane)];
+  calls.matched += count;
+  for (std::deque<Entry>& queue : calls.open) {
+    for (std::size_t left = std::min(count, queue.size()); left != 0; --left) {
+      retire_collective(calls, queue, now);
+    }
+  }
+}
+
+void Ledger::settle(GroupId id, Group::Address address, Rank sender, std::size_t count, Time now) {
+  Group& group = groups_.at(id);
+  const auto mailbox = group.mailboxes.find(address);
+  if (mailbox == group.mailboxes.end()) {
+    return;
+  }
+  for (std::deque<Entry>* queue : {&mailbox->second.sends[sender], &mailbox->second.receives}) {
+    std::size_t left = count;
+    std::erase_if(*queue, [&](const Entry& side) {
+      if (left == 0 || (side.record.call.op == Op::recv && side.source != sender)) {
+        return false;
+      }
+      --left;
+      note_match(side.seen, now);
+      retire_message(group, side);
+      return true;
+    });
+  }
+  tidy_messages(group, address);
 }
 
 void Ledger::note_match(Time first_call, Time last_call) {
@@ -189,7 +255,7 @@ void Ledger::note_match(Time first_call, Time last_call) {
   }
 }
 
-void Ledger::add_message(Group& group, Entry entry) {
+void Ledger::add_message(Group& group, const Entry& entry) {
   const journal::Call& call = entry.record.call;
   const bool send = call.op == Op::send;
   if (call.root >= std::ssize(group.members) || call.root < (send ? 0 : kAnyRank)) {
@@ -197,7 +263,6 @@ void Ledger::add_message(Group& group, Entry entry) {
   }
   const Rank self = group.places.at(entry.rank);
   const Group::Address address = group.address_of(entry);
-  entry.source = call.root;
   Group::Mailbox& mailbox = group.mailboxes[address];
   (send ? mailbox.sends[self] : mailbox.receives).push_back(entry);
   ++ranks_[entry.rank].open_calls;
@@ -214,16 +279,25 @@ void Ledger::pair_messages(Group& group, Group::Address address) {
       }
       note_match(std::min(recv->seen, sends.front().seen), std::max(recv->seen, sends.front().seen));
       for (const Entry& side : {*recv, sends.front()}) {
-        --ranks_[side.rank].open_calls;
-        group.paired.push_back(side);
-        if (side.failed) {
-          group.lost.try_emplace(side.rank, side);
-        }
+        retire_message(group, side);
       }
       mailbox.receives.erase(std::ranges::find(mailbox.receives, recv->serial, &Entry::serial));
       sends.pop_front();
     }
   }
+  tidy_messages(group, address);
+}
+
+void Ledger::retire_message(Group& group, const Entry& side) {
+  --ranks_[side.rank].open_calls;
+  group.paired.push_back(side);
+  if (side.failed) {
+    group.lost.try_emplace(side.rank, side);
+  }
+}
+
+void Ledger::tidy_messages(Group& group, Group::Address address) {
+  Group::Mailbox& mailbox = group.mailboxes.at(address);
   constexpr std::size_t kRemembered = 64;
   while (group.paired.size() > kRemembered) {
     group.paired.pop_front();
@@ -238,8 +312,7 @@ void Ledger::amend(Group& group, Rank rank, const journal::Record& record) {
   const auto is_subject = [&](const Entry& entry) {
     return entry.rank == rank && entry.serial == record.subject;
   };
-  Entry* subject = nullptr;
-  Group::each_entry(group, [&](Entry& entry) { subject = is_subject(entry) ? &entry : subject; });
+  Entry* subject = find_open(group, rank, record.subject);
   if (record.kind == Kind::timed_out) {
     if (subject != nullptr && !expiry_) {
       expiry_ = {*subject, group.members, group.missing_for(*subject)};

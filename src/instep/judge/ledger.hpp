@@ -52,6 +52,7 @@ struct Group {
   };
 
   GroupId id = GroupId::none;
+  std::uint64_t key = 0;  // the same on every host
   std::string name;
   std::vector<Rank> members;
   std::map<Rank, Rank> places;      // each member's index in `members`
@@ -77,10 +78,15 @@ struct Group {
   template <typename Self, typename Visit>
   static void each_entry(Self& group, Visit visit) {
     for (auto& lane : group.lanes) {
-      for (auto& queue : lane.open) {
-        std::for_each(queue.begin(), queue.end(), std::ref(visit));
+      for (auto queue = lane.open.begin(); lane.arrived != 0 && queue != lane.open.end(); ++queue) {
+        std::for_each(queue->begin(), queue->end(), std::ref(visit));
       }
     }
+    each_message(group, std::ref(visit));
+  }
+
+  template <typename Self, typename Visit>
+  static void each_message(Self& group, Visit visit) {
     for (auto& [key, mailbox] : group.mailboxes) {
       std::for_each(mailbox.receives.begin(), mailbox.receives.end(), std::ref(visit));
       for (auto& [sender, queue] : mailbox.sends) {
@@ -115,10 +121,27 @@ class Ledger {
   Ledger(int size, GroupId default_group, std::optional<Duration> timeout);
 
   void join(Rank rank) { ranks_.at(rank).joined = true; }
-  void add_group(GroupId id, std::string name, std::vector<Rank> members, std::optional<Duration> timeout);
+  void add_group(GroupId id, std::string name, std::vector<Rank> members, std::optional<Duration> timeout,
+ std::uint64_t key = 0);
   void note_new_group(Rank rank, const std::vector<Rank>& members);
   void apply(Rank rank, Serial serial, const journal::Record& record, Time now);
   std::vector<Warning> take_warnings() { return std::exchange(warnings_, {}); }
+
+  // For a host that sees only its own ranks. All parties have made their oldest `count` calls alike.
+  void settle(GroupId id, journal::Lane lane, std::size_t count, Time now);
+  void settle(GroupId id, Group::Address address, Rank sender, std::size_t count, Time now);
+  void forget(GroupId id) { groups_.erase(id); }
+  void stop_following(GroupId id) { stop_following(groups_.at(id)); }
+  // Counts the records that may lead to a verdict without anybody waiting.
+  [[nodiscard]] std::uint64_t incidents() const { return incidents_; }
+
+  // For joining such hosts' ledgers into one. Calls are matched as they are restored.
+  void restore(Rank rank, RankState state) { ranks_.at(rank) = std::move(state); }
+  void restore(Rank rank, const Wait& wait) { ranks_.at(rank).waits[wait.record.thread] = wait; }
+  void restore(const Entry& entry);
+  void restore(Expiry expiry) { expiry_ = std::move(expiry); }
+  void restore_relief(Time at) { last_relief_ = std::max(last_relief_, at); }
+  Group& group_to_restore(GroupId id) { return groups_.at(id); }
 
   [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
   [[nodiscard]] const RankState& rank(Rank rank) const { return ranks_[rank]; }
@@ -130,8 +153,11 @@ class Ledger {
 
  private:
   void add_collective(Group& group, Entry entry);
-  void add_message(Group& group, Entry entry);
+  void add_message(Group& group, const Entry& entry);
   void pair_messages(Group& group, Group::Address address);
+  void retire_collective(Group::Lane& lane, std::deque<Entry>& queue, Time now);
+  void retire_message(Group& group, const Entry& side);
+  static void tidy_messages(Group& group, Group::Address address);
   void note_match(Time first_call, Time last_call);
   void amend(Group& group, Rank rank, const journal::Record& record);
   void close(Group& group, Rank rank, const journal::Record& record, Time now);
@@ -145,6 +171,7 @@ class Ledger {
   std::deque<std::pair<GroupId, Time>> destroyed_;
   std::optional<Expiry> expiry_;
   Time last_relief_ = Time::min();
+  std::uint64_t incidents_ = 0;
   std::vector<Warning> warnings_;
   std::set<std::pair<journal::Op, std::uint32_t>> warned_lines_;
 };

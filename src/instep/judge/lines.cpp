@@ -130,10 +130,4 @@ std::string describe(const Ending& ending, bool noted_exit) {
   return ending.status || noted_exit ? "exited" : "vanished";
 }
 
-std::string describe(Duration duration) {
-  const auto seconds = std::chrono::round<std::chrono::seconds>(duration).count();
-  return seconds < 120 ? std::to_string(std::max<std::int64_t>(1, seconds)) + " s"
-                       : std::to_string(seconds / 60) + " min";
-}
-
 }  // namespace instep::judge

@@ -95,7 +95,6 @@ bool dismissed(const RankFacts& facts);
 bool has_frame(const ThreadFacts& thread, std::string_view file_end, std::string_view function = "");
 // Such as "killed by SIGKILL", "exited with status 3" or "vanished".
 std::string describe(const Ending& ending, bool noted_exit);
-std::string describe(Duration duration);
 // The ranks outside the largest camp, if the `unheard` ranks could not change which that is.
 std::vector<Rank> minority_of(const std::vector<std::vector<Rank>>& camps, std::size_t unheard = 0);
 // Picks the word for one rank or for several.

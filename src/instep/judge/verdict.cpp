@@ -14,6 +14,7 @@ constexpr std::size_t kMaxHintLines = 6;
 struct Row {
   const RankLine* line;
   std::vector<Rank> ranks;
+  std::vector<std::string> hosts;
   std::array<std::string, 4> cells;
 };
 
@@ -52,7 +53,11 @@ std::vector<Row> rows_of(const Verdict& verdict, std::size_t& ranks_left_out) {
     const auto like = std::ranges::find_if(rows, [&](const Row& row) {
       return row.line->doing == line.doing && row.line->file == line.file && row.line->line == line.line;
     });
-    (like == rows.end() ? rows.emplace_back(Row{&line}) : *like).ranks.push_back(line.rank);
+    Row& row = like == rows.end() ? rows.emplace_back(Row{&line}) : *like;
+    row.ranks.push_back(line.rank);
+    if (!line.host.empty() && (row.hosts.empty() || row.hosts.back() != line.host)) {
+      row.hosts.push_back(line.host);
+    }
   }
   if (rows.size() > kMaxRows) {
     std::stable_partition(rows.begin(), rows.end(), [&](const Row& row) {
@@ -72,6 +77,9 @@ std::string table_of(const Verdict& verdict, const SourceLookup& source) {
   std::array<std::size_t, 4> widths{};
   for (Row& row : rows) {
     row.cells = {name_ranks(row.ranks), printable(row.line->doing, 90)};
+    if (!row.hosts.empty()) {
+      row.cells[0] += " on " + printable(name_some(row.hosts, 2), 150);
+    }
     if (!row.line->file.empty()) {
       const auto [file, text] = source(row.line->file, row.line->line);
       row.cells[2] = printable(file, 200) + ":" + std::to_string(row.line->line);
@@ -95,9 +103,30 @@ std::string table_of(const Verdict& verdict, const SourceLookup& source) {
 }  // namespace
 
 std::string_view name_of(Kind kind) {
-  constexpr auto kNames =
-      std::to_array<std::string_view>({"mismatch", "left", "exception", "killed", "stalled", "absent"});
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"mismatch", "left", "exception", "killed", "stalled", "absent", "unreachable"});
   return kNames.at(static_cast<std::size_t>(kind));
+}
+
+std::string describe(Duration duration) {
+  const auto seconds = std::chrono::round<std::chrono::seconds>(duration).count();
+  return seconds < 120 ? std::to_string(std::max<std::int64_t>(1, seconds)) + " s"
+                       : std::to_string(seconds / 60) + " min";
+}
+
+std::string name_some(std::vector<std::string> names, std::size_t most) {
+  if (const std::size_t count = names.size(); count > most) {
+    names.resize(most);
+    names.push_back(std::to_string(count - most) + " more");
+  }
+  std::string text;
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    text += names[index];
+    if (index + 1 < names.size()) {
+      text += index + 2 == names.size() ? " and " : ", ";
+    }
+  }
+  return text;
 }
 
 std::string name_ranks(const std::vector<Rank>& ranks) {
@@ -116,14 +145,7 @@ std::string name_ranks(const std::vector<Rank>& ranks) {
     items.push_back(std::to_string(ranks[first]) + (last == first ? "" : "-" + std::to_string(ranks[last])));
     first = last + 1;
   }
-  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t index = 0; index < items.size(); ++index) {
-    text += items[index];
-    if (index + 1 < items.size()) {
-      text += index + 2 == items.size() ? " and " : ", ";
-    }
-  }
-  return text;
+  return (ranks.size() == 1 ? "rank " : "ranks ") + name_some(items, items.size());
 }
 
 std::string printable(std::string_view text, std::size_t width) {
@@ -144,7 +166,8 @@ std::string printable(std::string_view text, std::size_t width) {
 }
 
 std::string format(const Verdict& verdict, const SourceLookup& source, const std::string& footer) {
-  std::string text = "instep: " + printable(verdict.summary, 400) + "\n\n" + table_of(verdict, source);
+  std::string text = "instep: " + printable(verdict.summary, 400) + "\n";
+  text += verdict.ranks.empty() ? "" : "\n" + table_of(verdict, source);
   std::istringstream hint(verdict.hint);
   std::size_t lines = 0;
   for (std::string line; lines < kMaxHintLines && std::getline(hint, line); ++lines) {

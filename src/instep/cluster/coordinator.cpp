@@ -1,0 +1,301 @@
+#include "instep/cluster/coordinator.hpp"
+
+#include <csignal>
+
+#include "instep/os/process.hpp"
+
+namespace instep::cluster {
+namespace {
+
+using std::chrono::seconds;
+using Stage = Pulse::Stage;
+
+constexpr std::chrono::milliseconds kLookInterval{20};
+constexpr seconds kTimeForFarewells{3};
+// Ranks pause together. One that has not done so by then has met a fault.
+constexpr seconds kTimeToPause{10};
+// Under --observe, for a failure's verdict to come before the other ranks are stopped.
+constexpr seconds kTimeForVerdict{3};
+
+bool is_going(const Pulse& pulse) { return pulse.stage != Stage::over; }
+bool has_verdict(const Pulse& pulse) { return pulse.verdict.has_value(); }
+
+}  // namespace
+
+Coordinator::Coordinator(const Settings& settings, Job job, HostId own, std::uint64_t session, Time now)
+    : settings_(settings),
+      job_(std::move(job)),
+      own_(own),
+      seed_(journal::digest(own, session)),
+      roster_(settings, own, session),
+      phase_began_(now) {}
+
+void Coordinator::receive(std::string_view letter, Time now) {
+  if (auto received = roster_.receive(letter, now)) {
+    Host& host = *received->first;
+    host.silence_noticed = false;
+    // It has had its verdict, and may come back as a newcomer.
+    host.state = host.state == Host::State::lost ? Host::State::present : host.state;
+    std::visit([&](auto& message) { handle(host, message, now); }, received->second);
+  }
+}
+
+void Coordinator::handle(Host& /*host*/, Knock& /*knock*/, Time /*now*/) {}
+
+void Coordinator::handle(Host& host, Apply& application, Time now) {
+  if (const std::string refusal = roster_.admit(host, std::move(application)); !refusal.empty()) {
+    roster_.send(host, Refusal{refusal}, now);
+    roster_.send_to_all(Roll{refusal, static_cast<int>(roster_.admitted().size())}, now);
+  } else if (phase_ == Phase::ended) {
+    roster_.send(host, ending_, now);
+  } else {
+    roster_.send(host, Beat{has_job_}, now);
+  }
+}
+
+void Coordinator::handle(Host& host, Pulse& pulse, Time now) {
+  host.pulse = pulse;
+  has_job_ |= pulse.has_job;
+  const bool in_generation = is_member(host) && pulse.generation == generation_;
+  if (pulse.signal != 0 && (is_member(host) || host.id == own_)) {
+    pass_on_signal(host, now);
+  } else if (phase_ == Phase::running && in_generation && pulse.paused) {
+    change_ = {.reason = "to take in a new host", .growth = true};
+    wind_down(now, now + kTimeToPause);
+  } else if (phase_ == Phase::running && in_generation && pulse.stage == Stage::stopping) {
+    wind_down(now, now);
+  }
+  if (in_generation && pulse.verdict && phase_ == Phase::winding_down && !verdict_) {
+    verdict_ = pulse.verdict;
+  }
+}
+
+void Coordinator::handle(Host& host, Report& report, Time now) {
+  if (!inquiry_ || !is_member(host) || !inquiry_->add(*host.place, std::move(report))) {
+    return;
+  }
+  const bool convicted = any_member(has_verdict);
+  verdict_ = convicted ? verdict_ : std::nullopt;  // the ranks have made a new group
+  Findings findings = inquiry_->end_round(convicted);
+  for (const Word& word : findings.words) {
+    send_to_members(word, now);
+  }
+  if (findings.ruling) {
+    rule(std::move(*findings.ruling), now);
+  }
+}
+
+void Coordinator::handle(Host& host, Ruling& ruling, Time now) {
+  if (phase_ == Phase::running && is_member(host) && ruling.generation == generation_) {
+    ruling.world = kLaunch;
+    rule(std::move(ruling), now, &host);
+    wind_down(now, now);
+  }
+}
+
+void Coordinator::handle(Host& host, Farewell& /*farewell*/, Time now) {
+  if (is_member(host) && host.pulse.signal == 0) {
+    lose({&host}, std::nullopt, now);
+  }
+  roster_.remove(host);
+}
+
+void Coordinator::tend(Time now) {
+  if (inquiry_ && now >= inquiry_->next_round()) {
+    std::vector<Probe> probes = inquiry_->begin_round(now);
+    for (std::size_t place = 0; place < probes.size(); ++place) {
+      roster_.send(*members_[place], std::move(probes[place]), now);
+    }
+  }
+  if (now < next_look_ || phase_ == Phase::ended) {
+    return;
+  }
+  next_look_ = now + kLookInterval;
+  keep_in_touch(now);
+  if (phase_ == Phase::running) {
+    run(now);
+  }
+  if (phase_ == Phase::winding_down && now >= wind_up_at_) {
+    wind_up_at_ = os::kNever;
+    send_to_members(Order{generation_, Order::Kind::wind_up}, now);
+  }
+  if (phase_ == Phase::winding_down && !any_member(is_going)) {
+    conclude_generation(now);
+  }
+  if (phase_ == Phase::gathering) {
+    gather(now);
+  }
+}
+
+void Coordinator::keep_in_touch(Time now) {
+  const Duration timeout = settings_.timeout(has_job_);
+  std::vector<Host*> silent;
+  bool overdue = false;
+  bool unnoticed = false;
+  for (Host* host : roster_.admitted()) {
+    if (host->state != Host::State::present) {
+      continue;
+    }
+    if (now - host->told_at >= settings_.beat()) {
+      roster_.send(*host, Beat{has_job_}, now);
+    }
+    // Hosts that are cut off together fall silent within a beat of each other.
+    if (now - host->heard_at >= timeout / 2 && host->id != own_) {
+      silent.push_back(host);
+      overdue |= now - host->heard_at >= timeout;
+      unnoticed |= is_member(*host) && !host->silence_noticed &&
+                   now - host->heard_at >= timeout / 2 + settings_.beat();
+    }
+  }
+  if (overdue) {
+    std::erase_if(silent, [&](const Host* host) { return now - host->heard_at < timeout - 2 * settings_.beat(); });
+    lose(silent, timeout, now);
+  } else if (unnoticed && phase_ == Phase::running && !verdict_) {
+    std::ranges::for_each(silent, [](Host* host) { host->silence_noticed = true; });
+    send_to_members(Roll{"waiting for an answer from " + name_hosts(silent),
+                         static_cast<int>(members_.size() - silent.size())},
+                    now);
+  }
+}
+
+void Coordinator::lose(const std::vector<Host*>& hosts, std::optional<Duration> silence, Time now) {
+  std::vector<Host*> members;
+  std::ranges::copy_if(hosts, std::back_inserter(members), [&](const Host* host) { return is_member(*host); });
+  std::ranges::sort(members, {}, &Host::place);
+  const bool is_news = !members.empty() && (phase_ == Phase::running || (change_ && !verdict_));
+  if (is_news) {
+    const bool one = members.size() == 1;
+    judge::Verdict verdict{
+        .kind = judge::Kind::unreachable,
+        .summary = (one ? "host " : "hosts ") + name_hosts(members) + (one ? " has " : " have ") +
+                   (silence ? "not answered for " + judge::describe(*silence) : "left the job"),
+        .hint = silence ? std::string(kHintForSilence) : ""};
+    for (const Host* host : members) {
+      for (Rank local = 0; local < job_.ranks_per_host; ++local) {
+        verdict.culprits.push_back(*host->place * job_.ranks_per_host + local);
+        verdict.ranks.push_back({verdict.culprits.back(), "unreachable"});
+      }
+    }
+    // Those that are lost get it too, in case they wake.
+    rule({.generation = generation_, .verdict = std::move(verdict)}, now);
+    inquiry_.reset();
+    if (!job_.observe) {
+      wind_down(now, now);
+    }
+  }
+  for (Host* host : hosts) {
+    host->state = Host::State::lost;
+    host->place.reset();
+  }
+}
+
+// Every rank gets it, so that a Job saves at one step on all hosts.
+void Coordinator::pass_on_signal(const Host& host, Time now) {
+  const int signal = host.pulse.signal;
+  const bool ends_job = host.id == own_ || signal == SIGINT || !(settings_.elastic() || outlook({}).restart);
+  const std::string reason = host.name + " has had " + os::signal_name(signal);
+  if (phase_ == Phase::gathering) {
+    if (host.id == own_) {
+      end(128 + signal, reason, now);
+    }
+  } else if (phase_ != Phase::ended && (!change_ || change_->growth || (ends_job && change_->signal == 0))) {
+    change_ = {.signal = ends_job ? signal : 0, .reason = reason};
+    if (phase_ == Phase::running) {
+      send_to_members(Order{generation_, Order::Kind::signal, signal, reason}, now, &host);
+      wind_down(now, os::kNever);
+    }
+  }
+}
+
+void Coordinator::run(Time now) {
+  if (!any_member(is_going)) {
+    if (inquiry_) {
+      inquiry_->close();
+    }
+    if (!inquiry_ || inquiry_->is_finished()) {
+      wind_down(now, os::kNever);
+    }
+  } else if (job_.observe && any_member([](const Pulse& pulse) { return pulse.status != 0; })) {
+    // Even a supervisor that only observes ends the job when a rank fails, as torchrun does.
+    failed_since_ = failed_since_.value_or(now);
+    if (verdict_ || now - *failed_since_ >= kTimeForVerdict) {
+      wind_down(now, now);
+    }
+  } else {
+    consider_newcomers(now);
+  }
+}
+
+void Coordinator::rule(Ruling ruling, Time now, const Host* except) {
+  verdict_ = ruling.verdict.kind;
+  ruling.outlook = outlook(verdict_);
+  send_to_members(std::move(ruling), now, except);
+}
+
+void Coordinator::wind_down(Time now, Time wind_up_at) {
+  phase_ = Phase::winding_down;
+  wind_up_at_ = std::min(wind_up_at_, wind_up_at);
+  next_look_ = now;
+  inquiry_.reset();
+}
+
+Outlook Coordinator::outlook(std::optional<judge::Kind> verdict) const {
+  if (change_ && change_->signal != 0) {
+    return {};
+  }
+  if (verdict == judge::Kind::unreachable && settings_.elastic()) {
+    return {true, "the hosts have changed"};
+  }
+  return job_.forecast(verdict, any_member([](const Pulse& pulse) { return pulse.refused; }));
+}
+
+void Coordinator::conclude_generation(Time now) {
+  const bool failed =
+      (verdict_ && !job_.observe) || any_member([](const Pulse& pulse) { return pulse.status != 0; });
+  if (change_ && change_->signal != 0) {
+    end(128 + change_->signal, "", now);
+    return;
+  }
+  if (!change_ && !failed) {
+    end(0, "", now);
+    return;
+  }
+  const bool by_change = change_ && !verdict_;
+  const Outlook next = by_change ? Outlook{true, change_->reason} : outlook(verdict_);
+  if (!next.restart) {
+    end(1, verdict_ ? "" : next.reason, now);
+    return;
+  }
+  restarts_ += by_change || (verdict_ == judge::Kind::unreachable && settings_.elastic()) ? 0 : 1;
+  restart_reason_ = next.reason;
+  phase_ = Phase::gathering;
+  phase_began_ = now;
+  enough_since_.reset();
+}
+
+void Coordinator::end(int status, std::string reason, Time now) {
+  phase_ = Phase::ended;
+  phase_began_ = now;
+  ending_ = {status, std::move(reason)};
+  roster_.send_to_all(ending_, now);
+}
+
+bool Coordinator::is_done(Time now) const {
+  return phase_ == Phase::ended &&
+         (now - phase_began_ >= kTimeForFarewells || std::ranges::none_of(roster_.admitted(), [&](const Host* it) {
+            return it->state == Host::State::present && it->id != own_;
+          }));
+}
+
+bool Coordinator::is_member(const Host& host) const {
+  return host.place && (phase_ == Phase::running || phase_ == Phase::winding_down);
+}
+
+void Coordinator::send_to_members(const FromCoordinator& message, Time now, const Host* except) {
+  std::vector<Host*> receivers;
+  std::ranges::copy_if(members_, std::back_inserter(receivers),
+                       [&](const Host* host) { return host->place && host != except; });
+  roster_.send(receivers, message, now);
+}
+
+}  // namespace instep::cluster
