@@ -214,12 +214,13 @@ def _making(member: Member, group_id: GroupId) -> Iterator[None]:
 
 def _fresh_namespace(member: Member, world: GroupId, timeout: timedelta) -> str:
     """A store that served an earlier world still has the addresses of its dead connections."""
-    if member.ranks_per_host:
-        return f"instep/{os.environ.get(GENERATION_VARIABLE)}/{member.earlier_worlds}"
+    # On several hosts, one store serves all generations.
+    generation = os.environ.get(GENERATION_VARIABLE)
+    shared = f"instep/{generation}/{member.earlier_worlds}" if generation else ""
     deadline = time.monotonic() + timeout.total_seconds()
     while (reuse := member.ask_reuse()) == Reuse.RANK_0_IS_LATE and time.monotonic() < deadline:
         time.sleep(0.01)
-    return "" if reuse == Reuse.FIRST_USE else f"instep/{int(world)}"
+    return shared if reuse == Reuse.FIRST_USE else f"{shared}instep/{int(world)}"
 
 
 @contextlib.contextmanager

@@ -30,9 +30,17 @@ py::list threads_of(const std::vector<judge::ThreadFacts>& threads) {
 
 py::list details_of(const Event& event) {
   py::list all;
+  std::map<judge::Rank, std::string> hosts;
+  for (const judge::RankLine& line : event.about.ranks) {
+    hosts[line.rank] = line.host;
+  }
   for (const supervisor::RankDetail& rank : event.details) {
-    all.append(py::dict("rank"_a = rank.rank, "pid"_a = rank.pid, "traceback"_a = decoded(rank.traceback),
-                        "threads"_a = threads_of(rank.threads), "children"_a = threads_of(rank.children)));
+    const py::dict detail("rank"_a = rank.rank, "pid"_a = rank.pid, "traceback"_a = decoded(rank.traceback),
+                          "threads"_a = threads_of(rank.threads), "children"_a = threads_of(rank.children));
+    if (!hosts[rank.rank].empty()) {
+      detail["host"] = decoded(hosts[rank.rank]);
+    }
+    all.append(detail);
   }
   return all;
 }
@@ -42,9 +50,13 @@ py::dict verdict_of(const Event& event) {
   py::list ranks;
   for (const judge::RankLine& line : verdict.ranks) {
     const bool known = !line.file.empty();
-    ranks.append(py::dict("rank"_a = line.rank, "doing"_a = decoded(line.doing),
-                          "file"_a = known ? py::object(decoded(line.file)) : py::none(),
-                          "line"_a = known ? py::object(py::int_(line.line)) : py::none()));
+    const py::dict rank("rank"_a = line.rank, "doing"_a = decoded(line.doing),
+                        "file"_a = known ? py::object(decoded(line.file)) : py::none(),
+                        "line"_a = known ? py::object(py::int_(line.line)) : py::none());
+    if (!line.host.empty()) {
+      rank["host"] = decoded(line.host);
+    }
+    ranks.append(rank);
   }
   return py::dict("kind"_a = name_of(verdict.kind), "culprits"_a = verdict.culprits,
                   "summary"_a = decoded(verdict.summary), "hint"_a = decoded(verdict.hint),
@@ -103,6 +115,22 @@ py::list take_copies(Supervisor& supervisor) {
   return all;
 }
 
+// The link's last word is the store's port.
+supervisor::Hosts make_hosts(std::string name, std::optional<int> node_rank, int min_hosts, int max_hosts,
+                             bool coordinates, const os::Program& link, std::string address,
+                             py::function sign, cluster::Terms terms, std::string run_id,
+                             os::Duration join_timeout, os::Duration last_call,
+                             std::optional<os::Duration> host_timeout) {
+  const auto with_gil = [signer = std::make_shared<py::function>(std::move(sign))](std::string_view bytes) {
+    const py::gil_scoped_acquire gil;
+    return (*signer)(py::bytes(bytes)).cast<std::string>();
+  };
+  return {{std::move(name), node_rank, min_hosts, max_hosts, coordinates, std::move(address), with_gil,
+           std::move(terms), std::move(run_id), join_timeout, last_call, host_timeout},
+          link,
+          std::stoi(link.argv.back())};
+}
+
 void bind_settings(py::module_& module) {
   using supervisor::Settings;
   py::class_<supervisor::OutputRoute>(module, "OutputRoute")
@@ -116,11 +144,16 @@ void bind_settings(py::module_& module) {
   }));
   py::class_<judge::Policy>(module, "Policy")
       .def(py::init<os::Duration, std::optional<os::Duration>>(), "stall_notice"_a, "stall_timeout"_a);
+  py::class_<supervisor::Hosts>(module, "Cluster")
+      .def(py::init(&make_hosts), "name"_a, "node_rank"_a, "min_hosts"_a, "max_hosts"_a, "coordinates"_a,
+           "link"_a, "address"_a, "sign"_a, "terms"_a, "run_id"_a, "join_timeout"_a, "last_call"_a,
+           "host_timeout"_a);
   py::class_<Settings>(module, "Settings")
       .def(py::init<bool, std::vector<supervisor::Command>, std::optional<os::Program>, bool, bool,
-                    judge::Policy, os::Duration, std::optional<int>, std::shared_ptr<WarmParent>>(),
+                    judge::Policy, os::Duration, std::optional<int>, std::shared_ptr<WarmParent>,
+                    std::optional<supervisor::Hosts>>(),
            "watch"_a, "commands"_a, "store"_a, "shared_memory"_a, "observe"_a, "policy"_a,
-           "shutdown_timeout"_a, "max_restarts"_a, "warm_parent"_a);
+           "shutdown_timeout"_a, "max_restarts"_a, "warm_parent"_a, "cluster"_a = py::none());
 }
 
 }  // namespace

@@ -37,7 +37,8 @@ std::vector<judge::RankDetail> details_of(const judge::Verdict& verdict, const H
   std::ranges::transform(verdict.ranks, std::back_inserter(ranks), &judge::RankLine::rank);
   std::vector<judge::RankDetail> details;
   for (auto rank = ranks.begin(); rank != ranks.end() && details.size() < kMaxDetails; ++rank) {
-    if (hearing.facts[*rank] != nullptr && std::ranges::count(details, *rank, &judge::RankDetail::rank) == 0) {
+    if (hearing.facts[*rank] != nullptr &&
+        std::ranges::count(details, *rank, &judge::RankDetail::rank) == 0) {
       details.push_back(judge::detail_of(*rank, *hearing.facts[*rank]));
     }
   }
@@ -52,7 +53,8 @@ bool Case::is_worth_a_look(const judge::Policy& policy, Time now) const {
     return false;
   }
   if (waiting_since_) {
-    return now - heard_at_ >= std::clamp<Duration>(heard_at_ - *waiting_since_, milliseconds(100), seconds(1));
+    return now - heard_at_ >=
+           std::clamp<Duration>(heard_at_ - *waiting_since_, milliseconds(100), seconds(1));
   }
   return now - std::max(heard_at_, active_at_) >= judge::idleness_interval(policy);
 }

@@ -32,7 +32,9 @@ class Case {
   // Evidence is waiting to be heard, or to grow old enough.
   [[nodiscard]] bool is_pending() const { return !closed_ && (hearing_due_ || comparison_.is_searching()); }
   // The next round need not wait for time to pass.
-  [[nodiscard]] bool is_in_a_hurry() const { return !closed_ && (comparison_.is_searching() || withheld_ > 0); }
+  [[nodiscard]] bool is_in_a_hurry() const {
+    return !closed_ && (comparison_.is_searching() || withheld_ > 0);
+  }
   // The last round has told the hosts so.
   [[nodiscard]] bool is_retired() const { return retiring_; }
 

@@ -62,7 +62,9 @@ void Coordinator::handle(Host& host, Pulse& pulse, Time now) {
   } else if (phase_ == Phase::running && in_generation && pulse.paused) {
     change_ = {.reason = "to take in a new host", .growth = true};
     wind_down(now, now + kTimeToPause);
-  } else if (phase_ == Phase::running && in_generation && pulse.stage == Stage::stopping) {
+  } else if (phase_ == Phase::running && in_generation &&
+             (pulse.stage == Stage::stopping ||
+              (pulse.stage == Stage::over && pulse.verdict && !job_.observe))) {
     wind_down(now, now);
   }
   if (in_generation && pulse.verdict && phase_ == Phase::winding_down && !verdict_) {
@@ -148,7 +150,8 @@ void Coordinator::keep_in_touch(Time now) {
     }
   }
   if (overdue) {
-    std::erase_if(silent, [&](const Host* host) { return now - host->heard_at < timeout - 2 * settings_.beat(); });
+    std::erase_if(silent,
+                  [&](const Host* host) { return now - host->heard_at < timeout - 2 * settings_.beat(); });
     lose(silent, timeout, now);
   } else if (unnoticed && phase_ == Phase::running && !verdict_) {
     std::ranges::for_each(silent, [](Host* host) { host->silence_noticed = true; });
@@ -160,7 +163,8 @@ void Coordinator::keep_in_touch(Time now) {
 
 void Coordinator::lose(const std::vector<Host*>& hosts, std::optional<Duration> silence, Time now) {
   std::vector<Host*> members;
-  std::ranges::copy_if(hosts, std::back_inserter(members), [&](const Host* host) { return is_member(*host); });
+  std::ranges::copy_if(hosts, std::back_inserter(members),
+                       [&](const Host* host) { return is_member(*host); });
   std::ranges::sort(members, {}, &Host::place);
   const bool is_news = !members.empty() && (phase_ == Phase::running || (change_ && !verdict_));
   if (is_news) {
@@ -281,10 +285,10 @@ void Coordinator::end(int status, std::string reason, Time now) {
 }
 
 bool Coordinator::is_done(Time now) const {
-  return phase_ == Phase::ended &&
-         (now - phase_began_ >= kTimeForFarewells || std::ranges::none_of(roster_.admitted(), [&](const Host* it) {
-            return it->state == Host::State::present && it->id != own_;
-          }));
+  return phase_ == Phase::ended && (now - phase_began_ >= kTimeForFarewells ||
+                                    std::ranges::none_of(roster_.admitted(), [&](const Host* it) {
+                                      return it->state == Host::State::present && it->id != own_;
+                                    }));
 }
 
 bool Coordinator::is_member(const Host& host) const {

@@ -68,9 +68,9 @@ class Coordinator {
   template <typename Test>
   [[nodiscard]] bool any_member(Test test) const {
     return std::ranges::any_of(members_, [&](const Host* host) {
-      return host->place && (host->pulse.generation == generation_
-                                 ? test(host->pulse)
-                                 : test(Pulse{.stage = Pulse::Stage::running}));
+      return host->place &&
+             (host->pulse.generation == generation_ ? test(host->pulse)
+                                                    : test(Pulse{.stage = Pulse::Stage::running}));
     });
   }
 

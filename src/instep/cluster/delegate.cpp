@@ -32,7 +32,8 @@ std::string fitted(FromHost message, Time now) {
 
 }  // namespace
 
-Delegate::Delegate(const Settings& settings, HostId id, Time now) : settings_(settings), id_(id), heard_at_(now) {
+Delegate::Delegate(const Settings& settings, HostId id, Time now)
+    : settings_(settings), id_(id), heard_at_(now) {
   send(Knock{}, now);
 }
 

@@ -3,9 +3,8 @@
 
 #include <functional>
 #include <map>
-#include <string>
 #include <optional>
-
+#include <string>
 
 #include "instep/cluster/link_frames.hpp"
 #include "instep/os/clock.hpp"

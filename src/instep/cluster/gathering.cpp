@@ -18,7 +18,8 @@ std::string who_has_come(const Settings& settings, const std::vector<Host*>& sea
   text += settings.elastic() ? " to " + std::to_string(settings.max_hosts) : "";
   text += (seats.size() == 1 ? " hosts has come" : " hosts have come") +
           (seats.empty() ? "" : ": " + name_hosts(seats));
-  if (settings.elastic() || seats.empty() || !std::ranges::all_of(seats, [](const Host* it) { return it->node_rank.has_value(); })) {
+  if (settings.elastic() || seats.empty() ||
+      !std::ranges::all_of(seats, [](const Host* it) { return it->node_rank.has_value(); })) {
     return text;
   }
   std::vector<bool> come(settings.max_hosts);
@@ -66,12 +67,11 @@ void Coordinator::call_roll(const std::vector<Host*>& seats, Time now) {
 }
 
 void Coordinator::give_up_gathering(const std::vector<Host*>& seats, Time now) {
-  Ruling ruling{
-      .verdict = {.kind = judge::Kind::absent,
-                  .summary = "after " + judge::describe(now - phase_began_) + ", only " +
-                             who_has_come(settings_, seats),
-                  .hint = "Each host must run the same command, and reach " + settings_.address +
-                          ".\n--rdzv-conf join_timeout=SECONDS sets how long to wait."}};
+  Ruling ruling{.verdict = {.kind = judge::Kind::absent,
+                            .summary = "after " + judge::describe(now - phase_began_) + ", only " +
+                                       who_has_come(settings_, seats),
+                            .hint = "Each host must run the same command, and reach " + settings_.address +
+                                    ".\n--rdzv-conf join_timeout=SECONDS sets how long to wait."}};
   roster_.send_to_all(std::move(ruling), now);
   end(1, "", now);
 }
@@ -118,9 +118,11 @@ void Coordinator::consider_newcomers(Time now) {
   const std::set<const Host*> seated(seats.begin(), seats.end());
   const bool grows = seats.size() > members_.size();
   for (Host* host : roster_.admitted()) {
-    if (is_spare(host) && host->pulse.stage == Pulse::Stage::over && !std::exchange(host->told_to_wait, true)) {
-      const std::string why = host->node_rank ? "another host has node rank " + std::to_string(*host->node_rank)
-                                              : "the job has its " + count_hosts(settings_.max_hosts);
+    if (is_spare(host) && host->pulse.stage == Pulse::Stage::over &&
+        !std::exchange(host->told_to_wait, true)) {
+      const std::string why = host->node_rank
+                                  ? "another host has node rank " + std::to_string(*host->node_rank)
+                                  : "the job has its " + count_hosts(settings_.max_hosts);
       roster_.send(*host,
                    Roll{seated.contains(host) ? "the job is running, and will take this host in"
                                               : why + "; this one waits as a spare",

@@ -23,7 +23,8 @@ Hearing::Hearing(std::span<const Testimony* const> hosts, int ranks_per_host)
   std::map<GroupKey, Joint> joints{{ledger.default_group().key, {kDefaultGroup}}};
   Span host{0, ranks_per_host};
   for (const Testimony* testimony : hosts) {
-    for (Rank rank = host.first; rank < host.end() && rank - host.first < std::ssize(testimony->ranks); ++rank) {
+    for (Rank rank = host.first; rank < host.end() && rank - host.first < std::ssize(testimony->ranks);
+         ++rank) {
       const RankAccount& account = testimony->ranks[rank - host.first];
       facts[rank] = account.facts ? &*account.facts : nullptr;
       ledger.restore(rank, {.joined = account.joined && account.facts,
@@ -74,7 +75,9 @@ bool Hearing::is_party(const Group& group, Span host, Rank rank) const {
 
 bool Hearing::makes_sense(const Group& group, Span host, const Entry& entry) const {
   const journal::Call& call = entry.record.call;
-  const auto is_place = [&](Rank place) { return place >= journal::kAnyRank && place < std::ssize(group.members); };
+  const auto is_place = [&](Rank place) {
+    return place >= journal::kAnyRank && place < std::ssize(group.members);
+  };
   return is_party(group, host, entry.rank) && is_place(entry.source) &&
          (call.op != journal::Op::send || entry.source == journal::kAnyRank || entry.source == call.root);
 }

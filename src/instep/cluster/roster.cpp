@@ -45,7 +45,8 @@ std::optional<std::pair<Host*, FromHost>> Roster::receive(std::string_view lette
   const auto known = hosts_.find(envelope.sender);
   const bool is_new = known == hosts_.end();
   if (envelope.receiver != kCoordinator || envelope.session != (is_new ? 0 : session_) ||
-      (!is_new && (envelope.number <= known->second.last_number || known->second.state == Host::State::gone))) {
+      (!is_new &&
+       (envelope.number <= known->second.last_number || known->second.state == Host::State::gone))) {
     return drop(Flaw::replayed);
   }
   std::optional<FromHost> message = decode_from_host(opened.body, now);
@@ -104,7 +105,8 @@ std::string Roster::admit(Host& host, Apply application) {
   host.name = judge::printable(application.name, kMaxNameWidth);
   host.node_rank = application.node_rank;
   const std::string own_name = judge::printable(settings_.name, kMaxNameWidth);
-  if (std::string text = differences(application.terms, host.name, settings_.terms, own_name); !text.empty()) {
+  if (std::string text = differences(application.terms, host.name, settings_.terms, own_name);
+      !text.empty()) {
     host.state = Host::State::gone;
     return host.name + " cannot join, since it differs from the coordinator:" + text;
   }

@@ -29,7 +29,9 @@ struct Settings {
     return host_timeout.value_or(std::chrono::seconds(has_job ? 10 : 60));
   }
   // The longest that either side stays silent.
-  [[nodiscard]] Duration beat() const { return std::min<Duration>(std::chrono::seconds(1), timeout(true) / 8); }
+  [[nodiscard]] Duration beat() const {
+    return std::min<Duration>(std::chrono::seconds(1), timeout(true) / 8);
+  }
 };
 
 }  // namespace instep::cluster

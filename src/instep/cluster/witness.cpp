@@ -44,7 +44,8 @@ void add_collectives(const Group& group, Span here, Streams& streams) {
       }
       const Stream fresh{.group = &group, .lane = static_cast<journal::Lane>(lane)};
       Stream& stream = streams.try_emplace(key_of(group, fresh.kind, lane), fresh).first->second;
-      Stream::Party& party = stream.present.emplace_back(Stream::Party{place == 0 ? 1 - group.members.size() : 1});
+      Stream::Party& party =
+          stream.present.emplace_back(Stream::Party{place == 0 ? 1 - group.members.size() : 1});
       std::ranges::transform(open, std::back_inserter(party.calls), [](const Entry& call) { return &call; });
     }
   }

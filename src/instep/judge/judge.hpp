@@ -44,7 +44,8 @@ std::optional<Notice> notice_idleness(const Ledger& ledger, std::span<const Rank
 
 // How often to look at ranks that make no calls.
 inline Duration idleness_interval(const Policy& policy) {
-  return std::clamp<Duration>(policy.stall_notice / 4, std::chrono::milliseconds(200), std::chrono::seconds(2));
+  return std::clamp<Duration>(policy.stall_notice / 4, std::chrono::milliseconds(200),
+                              std::chrono::seconds(2));
 }
 
 // Each repeat of a notice comes when the wait has grown threefold.

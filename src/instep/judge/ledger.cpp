@@ -26,8 +26,9 @@ Entry* find_open(Group& group, Rank rank, Serial serial) {
     }
   }
   Entry* message = nullptr;
-  Group::each_message(
-      group, [&](Entry& entry) { message = entry.rank == rank && entry.serial == serial ? &entry : message; });
+  Group::each_message(group, [&](Entry& entry) {
+    message = entry.rank == rank && entry.serial == serial ? &entry : message;
+  });
   return message;
 }
 
@@ -94,8 +95,8 @@ Ledger::Ledger(int size, GroupId default_group, std::optional<Duration> timeout)
 
 void Ledger::add_group(GroupId id, std::string name, std::vector<Rank> members,
                        std::optional<Duration> timeout, std::uint64_t key) {
-  Group& group =
-      groups_[id] = {.id = id, .key = key, .name = std::move(name), .members = std::move(members), .timeout = timeout};
+  Group& group = groups_[id] = {
+      .id = id, .key = key, .name = std::move(name), .members = std::move(members), .timeout = timeout};
   for (Rank place = 0; place < std::ssize(group.members); ++place) {
     group.places[group.members[place]] = place;
   }

@@ -122,7 +122,7 @@ class Ledger {
 
   void join(Rank rank) { ranks_.at(rank).joined = true; }
   void add_group(GroupId id, std::string name, std::vector<Rank> members, std::optional<Duration> timeout,
- std::uint64_t key = 0);
+                 std::uint64_t key = 0);
   void note_new_group(Rank rank, const std::vector<Rank>& members);
   void apply(Rank rank, Serial serial, const journal::Record& record, Time now);
   std::vector<Warning> take_warnings() { return std::exchange(warnings_, {}); }

@@ -28,7 +28,8 @@ struct Camp {
 Camp camp_of(const World& world) {
   const auto seats = world.processes();
   Camp camp{.world = &world, .size = seats.size()};
-  for (Rank rank = 0; rank < std::ssize(seats) && !world.settled && !world.complete(); ++rank) {
+  const bool may_fill = !world.settled && !world.is_shared() && !world.complete();
+  for (Rank rank = 0; rank < std::ssize(seats) && may_fill; ++rank) {
     if (!world.joined(rank)) {
       continue;
     }

@@ -20,9 +20,7 @@ void fill_in(std::string& text, int attempt) {
 }
 
 Command for_attempt(Command command, int attempt, const std::string& socket_name) {
-  const std::string entry = std::string(journal::kSupervisorVariable) + "=";
-  std::erase_if(command.environment, [&](const std::string& other) { return other.starts_with(entry); });
-  command.environment.push_back(entry + socket_name);
+  command.set(journal::kSupervisorVariable, socket_name);
   for (std::string& variable : command.environment) {
     fill_in(variable, attempt);
   }
@@ -59,20 +57,27 @@ bool needs_no_more_time(const std::shared_ptr<Process>& process) {
 
 }  // namespace
 
-Attempt::Attempt(const Settings& settings, EventQueue& events, Relay& relay, Vault& vault, Forecast forecast)
+Attempt::Attempt(const Settings& settings, const Placement* placement, EventQueue& events, Relay& relay,
+                 Vault& vault, Forecast own_forecast)
     : settings_(settings),
       events_(events),
       relay_(relay),
-      forecast_(std::move(forecast)),
-      registry_(settings, events, vault),
-      court_(settings, registry_, events, [this](judge::Kind kind) {
-        // Said first, so that the verdict stays the last word.
-        const RestartDecision next = forecast_(kind);
-        if (!next.restart && !next.reason.empty()) {
-          events_.push({.text = next.reason});
-        }
-        return next.restart;
-      }) {}
+      forecast_(std::move(own_forecast)),
+      registry_(settings, placement, events, vault),
+      court_(settings, registry_, events,
+             [this](judge::Kind kind) {
+               // Said first, so that the verdict stays the last word.
+               const RestartDecision next = forecast(kind);
+               if (!next.restart && !next.reason.empty()) {
+                 events_.push({.text = next.reason});
+               }
+               return next.restart;
+             }),
+      alone_(placement == nullptr) {}
+
+RestartDecision Attempt::forecast(std::optional<judge::Kind> verdict) const {
+  return ruled_ ? *ruled_ : forecast_(verdict);
+}
 
 void Attempt::launch(int number, WarmParent* warm, pid_t group) {
   const auto start = [warm](const os::Program& program) {
@@ -80,7 +85,12 @@ void Attempt::launch(int number, WarmParent* warm, pid_t group) {
     return forked ? *forked : os::start(program);
   };
   for (const Command& pattern : settings_.commands) {
-    const Command command = for_attempt(pattern, number, registry_.socket_name());
+    Command command = for_attempt(pattern, number, registry_.socket_name());
+    auto rank = static_cast<Rank>(registry_.launched.size());
+    if (const Placement* placement = registry_.placement) {
+      placement->apply(command, rank);
+      rank += placement->here().first;
+    }
     os::Program program{.argv = command.argv, .environment = command.environment, .expendable = true};
     if (settings_.watch) {
       program.group = group;
@@ -92,11 +102,11 @@ void Attempt::launch(int number, WarmParent* warm, pid_t group) {
     program.out = out.get();
     program.err = err.get();
     program.own_session = true;
-    registry_.add_launched(start(program), static_cast<Rank>(registry_.launched.size()));
+    registry_.add_launched(start(program), rank);
   }
   // Each attempt has a store of its own, so that no rank finds the address of a dead one. Its socket
   // listens already.
-  if (settings_.store) {
+  if (settings_.store && !settings_.hosts) {
     store_ = start(*settings_.store);
   }
 }
@@ -133,20 +143,28 @@ bool Attempt::advance(os::Time now, std::span<const pid_t> others) {
 }
 
 bool Attempt::restart_is_due() const {
-  return !settings_.watch && (verdict() || std::ranges::any_of(registry_.launched, failed)) &&
-         !settings_.observe && forecast_(verdict()).restart;
+  return !settings_.watch && (verdict() || has_failed_rank()) && !settings_.observe &&
+         forecast(verdict()).restart;
 }
 
 bool Attempt::hold_court(os::Time now) {
   // A death by a signal is no echo of another fault, so waiting for more evidence only delays the restart.
   const Court::Outcome outcome =
       court_.sit(now, restart_is_due() && std::ranges::any_of(registry_.launched, killed));
+  carry_out(outcome, now);
+  return outcome.pending;
+}
+
+void Attempt::carry_out(const Court::Outcome& outcome, os::Time now) {
+  if (outcome.regrouped) {
+    ruled_.reset();
+  }
   if (outcome.verdict != outcome.regrouped && !settings_.observe) {
     relay_.divert_errors(outcome.verdict);
   }
   if (settings_.observe) {
     // Even a supervisor that only observes ends the job when a rank fails, as torchrun does.
-    if (!outcome.pending && std::ranges::any_of(registry_.launched, failed)) {
+    if (alone_ && !outcome.pending && has_failed_rank()) {
       stop(SIGTERM, settings_.shutdown_timeout, now);
     }
   } else if (outcome.stop_job ||
@@ -158,7 +176,30 @@ bool Attempt::hold_court(os::Time now) {
     tree.push_back(pid);
     stopper_.stop(tree, SIGTERM, now + kTimeToTerminate, now + settings_.shutdown_timeout);
   }
-  return outcome.pending;
+}
+
+bool Attempt::has_failed_rank() const { return std::ranges::any_of(registry_.launched, failed); }
+
+void Attempt::rule(cluster::Ruling ruling, os::Time now) {
+  ruled_ = {ruling.outlook.restart, ruling.outlook.reason};
+  carry_out(court_.enter(std::move(ruling), now), now);
+}
+
+void Attempt::wind_up(os::Time now) {
+  settings_.observe ? stop(SIGTERM, settings_.shutdown_timeout, now) : court_.wind_up(now);
+}
+
+void Attempt::go_on_alone(os::Time now) {
+  alone_ = true;
+  court_.wind_up(now);
+}
+
+void Attempt::ask_for_pause() {
+  for (const auto& [pid, process] : registry_.alive) {
+    if (process->journal) {
+      process->journal->ask_for_pause();
+    }
+  }
 }
 
 // A Job that has had a signal saves at its next resume point. If that is long in coming, a donor saves
@@ -223,6 +264,7 @@ void Attempt::stop(int signal, os::Duration grace, os::Time now) {
   if (std::exchange(stopping_, true)) {
     return;
   }
+  was_stopped_ = true;
   court_.dismiss();
   registry_.interrupted = signal == SIGINT;
   last_hand_over_at_ = grace > kTimeToTerminate && !settings_.observe ? now + grace / 3 : os::kNever;

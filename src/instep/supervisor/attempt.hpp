@@ -13,7 +13,9 @@ class Attempt {
   // What would follow a failure with this verdict, or with none.
   using Forecast = std::function<RestartDecision(std::optional<judge::Kind>)>;
 
-  Attempt(const Settings& settings, EventQueue& events, Relay& relay, Vault& vault, Forecast forecast);
+  // `placement` is null in a job on one host.
+  Attempt(const Settings& settings, const Placement* placement, EventQueue& events, Relay& relay,
+          Vault& vault, Forecast forecast);
 
   // Forks from `warm` unless that is null. A watched command joins the process group `group`.
   void launch(int number, WarmParent* warm, pid_t group);
@@ -33,6 +35,15 @@ class Attempt {
   // Under `watch` the command decides what a signal means.
   void pass_on(const Signal& signal, os::Time now);
 
+  // For a job on several hosts.
+  void rule(cluster::Ruling ruling, os::Time now);
+  void wind_up(os::Time now);
+  void go_on_alone(os::Time now);  // the coordinator is lost
+  void ask_for_pause();
+  std::optional<cluster::Ruling> take_charge() { return court_.take_charge(); }
+  [[nodiscard]] bool was_stopped() const { return was_stopped_; }
+  [[nodiscard]] bool has_failed_rank() const;
+
   [[nodiscard]] int status() const;
   [[nodiscard]] std::optional<judge::Kind> verdict() const { return court_.standing_verdict(); }
   [[nodiscard]] bool refused() const;
@@ -46,6 +57,8 @@ class Attempt {
 
   // Returns whether a verdict is on its way.
   bool hold_court(os::Time now);
+  void carry_out(const Court::Outcome& outcome, os::Time now);
+  [[nodiscard]] RestartDecision forecast(std::optional<judge::Kind> verdict) const;
   void call_for_last_hand_over(os::Time now);
   bool clear_up(os::Time now, const std::vector<pid_t>& left, bool given_up);
   bool let_finish(const std::vector<pid_t>& left, os::Time now);
@@ -59,7 +72,10 @@ class Attempt {
   Stopper stopper_;
 
   pid_t store_ = 0;
-  bool stopping_ = false;
+  std::optional<RestartDecision> ruled_;  // by the coordinator, with its verdict
+  bool alone_;                            // no coordinator will stop the ranks
+  bool was_stopped_ = false;
+  bool stopping_ = false;  // the ranks, or what they have left behind
   std::optional<Leftovers> leftovers_;
   std::optional<os::Time> give_up_at_;
   os::Time last_hand_over_at_ = os::kNever;

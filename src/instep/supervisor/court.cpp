@@ -23,8 +23,7 @@ bool sample_is_due(const World& world, const judge::Opinion& opinion, os::Time n
 
 // Ranks that make calls are never sampled for this. One that lingers gets notices of its own.
 bool idleness_is_worth_a_look(const World& world, const judge::Policy& policy, os::Time now) {
-  const auto interval = std::clamp<os::Duration>(policy.stall_notice / 4, std::chrono::milliseconds(200),
-                                                 std::chrono::seconds(2));
+  const os::Duration interval = judge::idleness_interval(policy);
   return !world.settled && now - world.sampled_at >= interval &&
          std::ranges::all_of(world.processes(), [&](const auto& process) {
            return process && (process->facts.ending ||
@@ -44,14 +43,15 @@ Court::Outcome Court::sit(os::Time now, bool hurry) {
     const bool pending_before = std::exchange(outcome.pending, false);
     hear(*world, now, outcome);
     enforce(*world, now, outcome);
-    const bool finished =
-        !outcome.pending && world->deserted() && (!world->of_launched_ranks || world->stop_at == os::kNever);
+    const bool finished = !outcome.pending && world->retired == world->is_shared() && world->deserted() &&
+                          (!world->of_launched_ranks || world->stop_at == os::kNever);
     outcome.pending |= pending_before;
     if (finished) {
       std::erase(registry_.worlds, world);
     }
   }
-  if (!settings_.watch && !dismissed_ && !outcome.pending && !ranks_convicted()) {
+  if (!settings_.watch && registry_.placement == nullptr && !dismissed_ && !outcome.pending &&
+      !ranks_convicted()) {
     hear_launch(now, outcome);
   }
   for (const auto& [pid, process] : registry_.alive) {
@@ -73,11 +73,14 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
   for (judge::Verdict& warning : world.take_warnings()) {
     events_.push({.kind = Event::Kind::warning, .about = std::move(warning)});
   }
+  if (world.is_shared()) {
+    return;
+  }
   const auto notice_is_due = [&](const judge::Opinion& opinion) {
     return opinion.notice && (opinion.notice->since != world.noticed_wait || now >= world.next_notice);
   };
   judge::Policy policy = settings_.policy;
-  if (settings_.max_restarts.value_or(settings_.watch ? 0 : 1) > 0 && !settings_.observe) {
+  if (settings_.may_restart_steps()) {
     policy.step_timeout = registry_.jobs.step_timeout(world.processes());
   }
   judge::Opinion opinion = world.examine(policy, now + head_start_);
@@ -107,10 +110,8 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
     }
   } else if (opinion.notice && notice_is_due(opinion)) {
     const Absence absence = explain_absence(world, registry_.worlds, opinion.notice->about, now);
-    // Each repeat comes when the wait has grown threefold.
     world.noticed_wait = opinion.notice->since;
-    world.next_notice =
-        now + std::max<os::Duration>(2 * (now - world.noticed_wait), settings_.policy.stall_notice);
+    world.next_notice = judge::next_notice(*opinion.notice, settings_.policy, now);
     if (!absence.told_by_another) {
       events_.push({.kind = Event::Kind::notice, .about = std::move(opinion.notice->about)});
     }
@@ -134,6 +135,39 @@ void Court::convict(World& world, judge::Verdict verdict, os::Time now, Outcome&
     registry_.jobs.begin_hand_over(world.processes(), stalled, now);
     world.break_groups();
   }
+}
+
+Court::Outcome Court::enter(cluster::Ruling ruling, os::Time now) {
+  Outcome outcome;
+  details_from_afar_ = std::move(ruling.details);
+  if (ruling.world != cluster::kLaunch) {
+    convict(*registry_.shared_world(ruling.world), std::move(ruling.verdict), now, outcome);
+  } else if (!ranks_convicted() || settings_.observe) {
+    standing_.emplace(GroupId::none, Standing{ruling.verdict.kind, true});
+    std::vector<std::shared_ptr<Process>> by_rank(registry_.placement->here().first);
+    by_rank.insert(by_rank.end(), registry_.launched.begin(), registry_.launched.end());
+    sample(by_rank, now);
+    publish(std::move(ruling.verdict), true, by_rank);
+    outcome.verdict = true;
+    wind_up(now);
+  }
+  details_from_afar_.clear();
+  charge_.reset();
+  return outcome;
+}
+
+void Court::wind_up(os::Time now) {
+  if (settings_.observe) {
+    return;
+  }
+  for (const auto& world : registry_.worlds) {
+    if (world->is_shared()) {
+      registry_.jobs.begin_hand_over(world->processes(), false, now);
+      world->break_groups();
+    }
+  }
+  dismiss();
+  stop_launch_at_ = std::min(stop_launch_at_, now + kTimeToRecover);
 }
 
 void Court::enforce(World& world, os::Time now, Outcome& outcome) {
@@ -226,6 +260,12 @@ void Court::sample(std::span<const std::shared_ptr<Process>> processes, os::Time
 
 void Court::publish(judge::Verdict verdict, bool on_launched_ranks,
                     std::span<const std::shared_ptr<Process>> processes) {
+  if (const Placement* placement = registry_.placement) {
+    for (judge::RankLine& line : verdict.ranks) {
+      line.host = line.host.empty() ? placement->own_name() : line.host;
+    }
+    charge_ = on_launched_ranks ? std::optional(cluster::Ruling{.verdict = verdict}) : charge_;
+  }
   const bool restarts = on_launched_ranks ? foreword_(verdict.kind) : settings_.max_restarts > 0;
   if (const std::string advice = restarts ? "" : registry_.jobs.advice(processes); !advice.empty()) {
     verdict.hint += (verdict.hint.empty() ? "" : "\n") + advice;
@@ -233,11 +273,12 @@ void Court::publish(judge::Verdict verdict, bool on_launched_ranks,
   Event event{.kind = Event::Kind::verdict, .about = std::move(verdict)};
   for (Rank rank = 0; rank < std::ssize(processes); ++rank) {
     if (processes[rank]) {
-      const judge::RankFacts& facts = processes[rank]->facts;
-      event.details.push_back(
-          {rank, facts.pid, facts.raised ? facts.raised->traceback : "", facts.threads, facts.children});
+      event.details.push_back(judge::detail_of(rank, processes[rank]->facts));
     }
   }
+  std::ranges::copy_if(details_from_afar_, std::back_inserter(event.details),
+                       [&](const RankDetail& it) { return !registry_.placement->here().contains(it.rank); });
+  std::ranges::sort(event.details, {}, &RankDetail::rank);
   events_.push(std::move(event));
 }
 

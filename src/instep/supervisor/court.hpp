@@ -23,6 +23,12 @@ class Court {
 
   // In a hurry, it does not wait for evidence to grow old.
   Outcome sit(os::Time now, bool hurry);
+  // Publishes and enforces the coordinator's verdict.
+  Outcome enter(cluster::Ruling ruling, os::Time now);
+  // Ends the job's worlds as a verdict would, since they cannot go on without another host's ranks.
+  void wind_up(os::Time now);
+  // The last verdict on the launched ranks that this host has reached alone.
+  std::optional<cluster::Ruling> take_charge() { return std::exchange(charge_, std::nullopt); }
   // What happens to today's worlds from now on is no fault of theirs.
   void dismiss();
   // The command has had a signal, and may end its ranks in any way for a while.
@@ -56,6 +62,8 @@ class Court {
   os::Time stop_launch_at_ = os::kNever;
   os::Time excused_until_{};
   std::optional<os::Time> side_verdict_at_;
+  std::vector<RankDetail> details_from_afar_;  // for the verdict that is being published
+  std::optional<cluster::Ruling> charge_;
   bool ranks_have_world_ = false;
   bool dismissed_ = false;
 };

@@ -22,7 +22,9 @@ Envoy::Envoy(const Settings& settings, EventQueue& events, cluster::Coordinator:
     : hosts_(*settings.hosts), events_(events), began_(now), next_reminder_(now + kFirstReminder) {
   if (hosts_.settings.coordinates) {
     // It serves all generations, and each has a prefix of its own.
-    store_ = os::start(settings.store.value());
+    os::Program store = settings.store.value();
+    store.argv.emplace_back("--for-hosts");
+    store_ = os::start(store);
     store_handle_ = os::open_process(store_);
   }
   knock(now);
@@ -92,8 +94,9 @@ std::optional<judge::Verdict> Envoy::find_trouble(const std::string& coordinator
   const cluster::Settings& settings = hosts_.settings;
   const std::optional<os::Duration> silence = delegate_->silence(now);
   if (coordinator_ && link_->is_broken()) {
-    return judge::Verdict{.kind = judge::Kind::unreachable,
-                          .summary = "the store at " + settings.address + ", which this host serves, has failed"};
+    return judge::Verdict{
+        .kind = judge::Kind::unreachable,
+        .summary = "the store at " + settings.address + ", which this host serves, has failed"};
   }
   if (is_admitted() && (silence || link_->is_broken())) {
     return judge::Verdict{
@@ -106,9 +109,11 @@ std::optional<judge::Verdict> Envoy::find_trouble(const std::string& coordinator
   if (!is_admitted() && now - began_ >= settings.join_timeout + (coordinator_ ? kTimeToLeave : seconds(0))) {
     return judge::Verdict{
         .kind = judge::Kind::absent,
-        .summary = "no coordinator has answered at " + settings.address + " in " + judge::describe(now - began_),
-        .hint = "The host with that address must run the same command, and this one must reach its port.\n"
-                "--rdzv-conf join_timeout=SECONDS sets how long to wait."};
+        .summary =
+            "no coordinator has answered at " + settings.address + " in " + judge::describe(now - began_),
+        .hint =
+            "The host with that address must run the same command, and this one must reach its port.\n"
+            "--rdzv-conf join_timeout=SECONDS sets how long to wait."};
   }
   return std::nullopt;
 }

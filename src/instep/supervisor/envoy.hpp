@@ -27,7 +27,8 @@ class Envoy {
   [[nodiscard]] bool is_admitted() const { return delegate_->is_admitted(); }
   [[nodiscard]] bool has_wrong_token(os::Time now) const { return delegate_->has_wrong_token(now); }
   // An `absent` or `unreachable` verdict, without its ranks, if the coordinator is not to be had.
-  [[nodiscard]] std::optional<judge::Verdict> find_trouble(const std::string& coordinator, os::Time now) const;
+  [[nodiscard]] std::optional<judge::Verdict> find_trouble(const std::string& coordinator,
+                                                           os::Time now) const;
 
   // Says farewell, and returns whether the others no longer need this process.
   bool leave(os::Time now);

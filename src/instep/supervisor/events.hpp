@@ -11,13 +11,7 @@
 
 namespace instep::supervisor {
 
-struct RankDetail {
-  judge::Rank rank = 0;
-  pid_t pid = 0;
-  std::string traceback;
-  std::vector<judge::ThreadFacts> threads;
-  std::vector<judge::ThreadFacts> children;
-};
+using judge::RankDetail;
 
 struct Event {
   enum class Kind {

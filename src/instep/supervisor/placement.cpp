@@ -26,7 +26,8 @@ void Placement::apply(Command& command, judge::Rank local_rank) const {
   }
   command.set("_INSTEP_RUN", plan.run_id);
   for (OutputRoute* route : {&command.out, &command.err}) {
-    for (auto mark = route->prefix.find('\x01'); mark != std::string::npos; mark = route->prefix.find('\x01')) {
+    for (auto mark = route->prefix.find('\x01'); mark != std::string::npos;
+         mark = route->prefix.find('\x01')) {
       route->prefix.replace(mark, 1, std::to_string(rank));
     }
   }

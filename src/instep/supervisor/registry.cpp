@@ -19,8 +19,9 @@ std::string unguessable_name() {
 
 }  // namespace
 
-Registry::Registry(const Settings& settings, EventQueue& events, Vault& vault)
-    : jobs(vault),
+Registry::Registry(const Settings& settings, const Placement* where, EventQueue& events, Vault& vault)
+    : placement(where),
+      jobs(vault),
       settings_(settings),
       events_(events),
       socket_name_(unguessable_name()),
@@ -143,6 +144,32 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
   return {0, {memory.get(), doorbell_.get()}, std::move(memory)};
 }
 
+// A process that a wrapper has started is known by its use of the job's store.
+bool Registry::joins_all_hosts(const Process& process, const journal::Join& join) {
+  if (placement == nullptr || join.size != placement->size()) {
+    return false;
+  }
+  const bool is_rank =
+      process.facts.launched || join.meeting_place.ends_with(":" + std::to_string(placement->store_port));
+  if (is_rank && !placement->here().contains(join.rank)) {
+    events_.push({.text = "a process joins the group as rank " + std::to_string(join.rank) +
+                          ", which belongs to another host; on several hosts, each must join as its RANK"});
+  }
+  return is_rank && placement->here().contains(join.rank);
+}
+
+std::shared_ptr<World> Registry::shared_world(cluster::WorldKey key) {
+  const auto found = std::ranges::find_if(worlds, [&](const auto& world) { return world->key == key; });
+  if (found != worlds.end()) {
+    return *found;
+  }
+  const auto world = std::make_shared<World>(take_id(next_group_), key, placement->size(), placement->here());
+  for (const auto& process : launched) {
+    world->expect(process->launched_as.value(), process);
+  }
+  return worlds.emplace_back(world);
+}
+
 Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journal::Join& join,
                                  os::Time /*now*/) {
   if (join.rank < 0 || join.rank >= join.size || join.size > journal::kMaxWorldSize) {
@@ -150,6 +177,17 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
   }
   if (const auto previous = process->world.lock()) {
     previous->release(process->rank);
+  }
+  process->rank = join.rank;
+  process->timeout = default_timeout(join.timeout_ms).value_or(os::Duration{});
+  if (joins_all_hosts(*process, join)) {
+    const std::shared_ptr<World> world = shared_world(++shared_worlds_joined_[join.rank]);
+    world->seat(join.rank, process);
+    world->set_timeout(join.timeout_ms);
+    process->world = world;
+    const int ranks_per_host = join.size == placement->ranks_per_host ? 0 : placement->ranks_per_host;
+    return {std::bit_cast<std::uint64_t>(journal::Join::Answer{
+        world->id, static_cast<std::uint16_t>(ranks_per_host), static_cast<std::uint16_t>(world->key - 1)})};
   }
   const std::pair place{join.meeting_place, join.size};
   auto found = std::ranges::find_if(worlds, [&](const auto& world) { return world->admits(join); });
@@ -160,10 +198,8 @@ Registry::Reply Registry::answer(const std::shared_ptr<Process>& process, journa
   World& world = **found;
   world.seat(join.rank, process);
   process->world = *found;
-  process->rank = join.rank;
-  process->timeout = default_timeout(join.timeout_ms).value_or(os::Duration{});
   world.of_launched_ranks |= process->facts.launched;
-  if (process->launched_as == join.rank && join.size == std::ssize(launched)) {
+  if (placement == nullptr && process->launched_as == join.rank && join.size == std::ssize(launched)) {
     for (Rank rank = 0; rank < join.size; ++rank) {
       world.expect(rank, launched[rank]);
     }

@@ -8,14 +8,15 @@
 #include "instep/os/socket.hpp"
 #include "instep/supervisor/events.hpp"
 #include "instep/supervisor/jobs.hpp"
-#include "instep/supervisor/settings.hpp"
+#include "instep/supervisor/placement.hpp"
 #include "instep/supervisor/world.hpp"
 
 namespace instep::supervisor {
 
 class Registry {
  public:
-  Registry(const Settings& settings, EventQueue& events, Vault& vault);
+  // `where` is null in a job on one host.
+  Registry(const Settings& settings, const Placement* where, EventQueue& events, Vault& vault);
 
   [[nodiscard]] const std::string& socket_name() const { return socket_name_; }
   void add_launched(pid_t pid, std::optional<Rank> rank);
@@ -26,6 +27,10 @@ class Registry {
   // For a child of the supervisor, which has been waited for.
   void child_ended(pid_t pid, int wait_status, os::Time now);
 
+  // It is made if no rank of this host has joined it yet.
+  std::shared_ptr<World> shared_world(cluster::WorldKey key);
+
+  const Placement* const placement;
   std::map<pid_t, std::shared_ptr<Process>> alive;
   std::vector<std::shared_ptr<Process>> launched;
   std::vector<std::shared_ptr<World>> worlds;  // the oldest first
@@ -41,6 +46,7 @@ class Registry {
   };
 
   void accept();
+  bool joins_all_hosts(const Process& process, const journal::Join& join);
   void read_requests(const std::shared_ptr<Process>& process, os::Time now);
   void end(const std::shared_ptr<Process>& process, std::optional<int> wait_status, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::Hello& hello, os::Time now);
@@ -67,6 +73,7 @@ class Registry {
   os::Descriptor enclosed_;  // with the request that is being answered
   GroupId next_group_{1};
   std::set<std::pair<std::string, int>> used_places_;  // by worlds that were whole, with their sizes
+  std::map<Rank, cluster::WorldKey> shared_worlds_joined_;
   os::Time memory_sampled_at_{};
 };
 

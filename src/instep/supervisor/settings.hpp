@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "instep/cluster/settings.hpp"
 #include "instep/judge/judge.hpp"
 #include "instep/os/process.hpp"
 #include "instep/supervisor/output/relay.hpp"
@@ -19,6 +20,18 @@ struct Command {
   std::vector<std::string> environment;
   OutputRoute out;
   OutputRoute err;
+
+  void set(const std::string& variable, const std::string& value) {
+    std::erase_if(environment, [&](const std::string& entry) { return entry.starts_with(variable + "="); });
+    environment.push_back(variable + "=" + value);
+  }
+};
+
+// For a job on several hosts.
+struct Hosts {
+  cluster::Settings settings;
+  os::Program link;
+  int store_port = 0;
 };
 
 struct Settings {
@@ -34,6 +47,12 @@ struct Settings {
   os::Duration shutdown_timeout{};
   std::optional<int> max_restarts;
   std::shared_ptr<WarmParent> warm_parent;  // null where ranks always start cold
+  std::optional<Hosts> hosts;
+
+  // Then a stalled step need not be waited for as long as any other call.
+  [[nodiscard]] bool may_restart_steps() const {
+    return max_restarts.value_or(watch ? 0 : 1) > 0 && !observe;
+  }
 };
 
 }  // namespace instep::supervisor

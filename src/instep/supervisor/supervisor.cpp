@@ -49,7 +49,7 @@ void Supervisor::finish() {
 }
 
 void Supervisor::run() {
-  guarded(&Supervisor::prepare_attempt);
+  guarded(settings_.hosts ? &Supervisor::join_hosts : &Supervisor::prepare_attempt);
   while (true) {
     // Read first, so that no alert from before the request is missed.
     const bool finish = finish_requested_;
@@ -94,7 +94,9 @@ void Supervisor::turn() {
   if (ended_) {
     return;
   }
-  if (!attempt_) {
+  if (envoy_) {
+    turn_among_hosts();
+  } else if (!attempt_) {
     launch_when_ready();
   } else if (attempt_->advance(now_, other_children())) {
     conclude_attempt();
@@ -104,17 +106,23 @@ void Supervisor::turn() {
 }
 
 void Supervisor::wait() {
-  const bool warming = !attempt_ && !ended_ && warm_ != nullptr;
+  const bool warming = !attempt_ && !ended_ && warm_ != nullptr && (running_ || !envoy_);
   std::vector<pollfd> descriptors{{doorbell_.get(), POLLIN, 0},
                                   {warming ? warm_->descriptor() : -1, POLLIN, 0}};
   for (const int descriptor : keeper_.descriptors()) {
     descriptors.push_back({descriptor, POLLIN, 0});
   }
+  if (envoy_ && !ended_) {
+    descriptors.push_back(envoy_->interest());
+  }
   const std::size_t own = descriptors.size();
   if (attempt_) {
     attempt_->registry().watch(descriptors);
   }
-  const auto turn = !ended_ && attempt_ && attempt_->restart_is_due() ? kShortTurn : kTurn;
+  auto turn = !ended_ && (running_ || !envoy_) && attempt_ && attempt_->restart_is_due() ? kShortTurn : kTurn;
+  if (envoy_ && !ended_ && envoy_->next_round() < now_ + turn) {
+    turn = std::chrono::ceil<std::chrono::milliseconds>(std::max(envoy_->next_round(), now_) - now_);
+  }
   poll(descriptors.data(), descriptors.size(), static_cast<int>(turn.count()));
   const os::Time real_now = os::Clock::now();
   now_ += std::min<os::Duration>(real_now - std::exchange(last_turn_, real_now), kLongestTurn);
@@ -131,6 +139,7 @@ void Supervisor::on_signal(const Signal& signal) {
   const bool repeated = stop_signal_ && stop_signal_->from_keeper == signal.from_keeper;
   if ((ended_ && (repeated || !stop_signal_)) || (repeated && signal.number == SIGINT)) {
     alerts_.expire_all();
+    impatient_ = true;
     if (attempt_) {
       attempt_->kill_now();
     }
@@ -176,7 +185,10 @@ void Supervisor::launch_when_ready() {
     if (warm_ != nullptr) {
       warm_->dismiss();  // its answer would be taken for the next question's
     }
-    end(1);
+    running_ = false;
+    if (!envoy_) {
+      end(1);
+    }
     return;
   }
   if (warm_ != nullptr && now_ >= start_cold_at_) {
@@ -187,14 +199,15 @@ void Supervisor::launch_when_ready() {
     return;
   }
   relay_.divert_errors(false);
-  attempt_.emplace(settings_, events_, relay_, vault_, [this](auto verdict) { return forecast(verdict); });
-  attempt_->launch(restarts_, readiness == Readiness::ready ? warm_ : nullptr, keeper_.group());
+  attempt_.emplace(settings_, placement_ ? &*placement_ : nullptr, events_, relay_, vault_,
+                   [this](auto verdict) { return forecast(verdict); });
+  attempt_->launch(attempt_number_, readiness == Readiness::ready ? warm_ : nullptr, keeper_.group());
   if (const std::string reason = warm_ == nullptr ? "" : warm_->take_reason(); !reason.empty()) {
     events_.push({.text = "ranks start cold: " + reason});
   }
   events_.push({.kind = Event::Kind::launched,
                 .text = readiness == Readiness::ready ? "warm" : "cold",
-                .number = restarts_,
+                .number = attempt_number_,
                 .details = attempt_->launched()});
 }
 
@@ -203,7 +216,8 @@ void Supervisor::conclude_attempt() {
   const std::optional<judge::Kind> verdict = attempt_->verdict();
   const RestartDecision next = status == 0 ? RestartDecision{} : forecast(verdict);
   if (next.restart) {
-    events_.push({.kind = Event::Kind::restarting, .text = next.reason, .number = ++restarts_});
+    events_.push({.kind = Event::Kind::restarting, .text = next.reason, .number = ++attempt_number_});
+    ++restarts_;
     vault_.next_attempt();
     prepare_attempt();
     return;
@@ -211,21 +225,21 @@ void Supervisor::conclude_attempt() {
   if (!verdict && !next.reason.empty()) {
     events_.push({.text = next.reason});
   }
-  if (verdict && !settings_.watch && vault_.advised && vault_.lacks_steps()) {
-    events_.push({.text = "no rank could give its state after all, so the last steps are not saved"});
-  }
   end(status, verdict.has_value());
 }
 
 void Supervisor::end(int status, bool in_verdict) {
   if (!std::exchange(ended_, true)) {
+    if (in_verdict && !settings_.watch && vault_.advised && vault_.lacks_steps()) {
+      events_.push({.text = "no rank could give its state after all, so the last steps are not saved"});
+    }
     events_.push({.kind = Event::Kind::ended,
                   .text = in_verdict ? "verdict" : "",
                   .number = stop_signal_ ? 128 + stop_signal_->number : status});
   }
 }
 
-RestartDecision Supervisor::forecast(std::optional<judge::Kind> verdict) const {
+RestartDecision Supervisor::forecast(std::optional<judge::Kind> verdict, bool refused) const {
   const bool signalled = stop_signal_ || now_ < signalled_until_ || finish_requested_ || faults_ > 0;
   // Under `watch` the ranks are not ours to restart.
   const bool has_job = vault_.has_job() && !settings_.watch;
@@ -235,7 +249,7 @@ RestartDecision Supervisor::forecast(std::optional<judge::Kind> verdict) const {
                          .signalled = signalled,
                          .failures_without_progress =
                              has_job ? std::optional(vault_.failures_without_progress()) : std::nullopt,
-                         .refused = attempt_ && attempt_->refused()});
+                         .refused = refused || (attempt_ && attempt_->refused())});
 }
 
 std::vector<pid_t> Supervisor::other_children() const {
@@ -243,6 +257,9 @@ std::vector<pid_t> Supervisor::other_children() const {
   others.insert(others.end(), strangers_.begin(), strangers_.end());
   if (warm_ != nullptr) {
     others.push_back(warm_->pid());
+  }
+  if (envoy_) {
+    std::ranges::copy(envoy_->children(), std::back_inserter(others));
   }
   return others;
 }

@@ -124,14 +124,15 @@ void Supervisor::obey(cluster::Plan& plan) {
   placement_ = {std::move(plan), static_cast<int>(settings_.commands.size()), settings_.hosts->store_port};
   const cluster::Plan& it = placement_->plan;
   const bool is_news = told_roll_ || it.generation > 1 || settings_.hosts->settings.elastic();
-  const std::string text = "generation " + std::to_string(it.generation) + " has " +
-                           std::to_string(placement_->size()) + (placement_->size() == 1 ? " rank" : " ranks") +
-                           ", on " + judge::name_some(it.hosts, 6);
+  const std::string text =
+      "generation " + std::to_string(it.generation) + " has " + std::to_string(placement_->size()) +
+      (placement_->size() == 1 ? " rank" : " ranks") + ", on " + judge::name_some(it.hosts, 6);
   events_.push({.kind = Event::Kind::note,
                 .text = is_news ? text : "",
                 .name = "generation",
                 .fields = R"({"generation": )" + std::to_string(it.generation) + R"(, "hosts": )" +
-                          std::to_string(it.hosts.size()) + R"(, "place": )" + std::to_string(it.place) + "}"});
+                          std::to_string(it.hosts.size()) + R"(, "place": )" + std::to_string(it.place) +
+                          "}"});
   running_ = true;
   pause_asked_ = judged_between_attempts_ = false;
   prepare_attempt();
@@ -212,7 +213,8 @@ void Supervisor::say_lines(std::string_view text, std::string fields, std::strin
     stop = std::min(text.find('\n', start), text.size());
     safe += (start == 0 ? "" : "\n") + judge::printable(text.substr(start, stop - start), text.size());
   }
-  events_.push({.kind = Event::Kind::note, .text = safe, .name = std::move(name), .fields = std::move(fields)});
+  events_.push(
+      {.kind = Event::Kind::note, .text = safe, .name = std::move(name), .fields = std::move(fields)});
 }
 
 }  // namespace instep::supervisor

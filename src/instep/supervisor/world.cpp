@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "instep/cluster/witness.hpp"
 #include "instep/os/process.hpp"
 #include "instep/step/board.hpp"
 
@@ -20,15 +21,60 @@ World::World(GroupId default_group, const journal::Join& join, bool reused_place
     : id(default_group),
       meeting_place(join.meeting_place),
       reused(reused_place),
+      here_{0, join.size},
       ledger_(join.size, default_group, default_timeout(join.timeout_ms)),
       seats_(join.size) {
-  groups_[id].members = ledger_.default_group().members;
+  add_group(id, ledger_.default_group().members);
+}
+
+World::World(GroupId default_group, cluster::WorldKey shared_key, int size, cluster::Span here)
+    : id(default_group),
+      reused(false),
+      key(shared_key),
+      of_launched_ranks(true),
+      here_(here),
+      ledger_(size, default_group, std::nullopt),
+      seats_(size) {
+  add_group(id, ledger_.default_group().members);
+  // Whether those have joined is for their own hosts to say.
+  for (Rank rank = 0; rank < size; ++rank) {
+    if (!here.contains(rank)) {
+      ledger_.join(rank);
+    }
+  }
+}
+
+void World::set_timeout(std::int64_t timeout_ms) {
+  ledger_.group_to_restore(id).timeout = default_timeout(timeout_ms);
+}
+
+cluster::WorldReport World::answer(const cluster::WorldProbe& probe, os::Time now) {
+  const std::vector<const judge::RankFacts*> all = facts();
+  cluster::WorldReport report =
+      cluster::answer(probe, ledger_, here_, std::span(all).subspan(here_.first, here_.count), now);
+  report.deserted = deserted();
+  return report;
+}
+
+World::Group& World::add_group(GroupId group_id, const std::vector<Rank>& members) {
+  Group& group = groups_[group_id];
+  std::map<int, std::size_t> by_host;
+  for (const Rank rank : members) {
+    ++by_host[rank / here_.count];
+    if (here_.contains(rank)) {
+      group.members.push_back(rank);
+    }
+  }
+  group.spans_hosts = by_host.size() > 1;
+  group.even =
+      std::ranges::all_of(by_host, [&](const auto& host) { return host.second == group.members.size(); });
+  return group;
 }
 
 bool World::admits(const journal::Join& join) const {
   // Whoever comes after a member has failed belongs to the next attempt.
-  return join.meeting_place == meeting_place && join.size == ledger_.size() && !joined(join.rank) &&
-         std::ranges::none_of(seats_, &Seat::failed);
+  return !is_shared() && join.meeting_place == meeting_place && join.size == ledger_.size() &&
+         !joined(join.rank) && std::ranges::none_of(seats_, &Seat::failed);
 }
 
 void World::seat(Rank rank, std::shared_ptr<Process> process) {
@@ -62,18 +108,20 @@ GroupId World::new_group(Rank rank, const journal::NewGroup& request, GroupId& n
       *distinct.rbegin() >= ledger_.size()) {
     return GroupId::none;
   }
-  const std::uint64_t identity = std::accumulate(members.begin(), members.end(),
-                                                 std::hash<std::string>{}(request.name), journal::digest);
-  const std::pair key{identity, seats_[rank].made[identity]++};
+  const std::uint64_t name = std::accumulate(
+      request.name.begin(), request.name.end(), std::uint64_t{0},
+      [](std::uint64_t so_far, unsigned char letter) { return journal::digest(so_far, letter); });
+  const std::uint64_t identity = std::accumulate(members.begin(), members.end(), name, journal::digest);
+  const std::pair making{identity, seats_[rank].made[identity]++};
   const auto known =
-      std::ranges::find_if(groups_, [&](const auto& group) { return group.second.key == key; });
+      std::ranges::find_if(groups_, [&](const auto& group) { return group.second.key == making; });
   if (known != groups_.end()) {
     return known->first;
   }
   const GroupId made = take_id(next_id);
-  groups_[made].members = members;
-  groups_[made].key = key;
-  ledger_.add_group(made, request.name, members, default_timeout(request.timeout_ms));
+  add_group(made, members).key = making;
+  ledger_.add_group(made, request.name, members, default_timeout(request.timeout_ms),
+                    journal::digest(identity, making.second));
   return made;
 }
 
@@ -89,28 +137,38 @@ std::pair<Route, int> World::route(GroupId group_id, Route wanted) {
     group.route = size > collective::kMaxRanks ? std::min(wanted, Route::gloo) : wanted;
     if (!std::ranges::all_of(group.members, [&](Rank rank) { return joined(rank); })) {
       group.route = Route::stock;
-    } else if (group.route == Route::shared_memory) {
-      group.memory = collective::Segment::create(size, ledger_.size() > os::usable_cores());
-      group.segment.emplace(group.memory);
-      for (const Rank rank : group.members) {
-        if (!seats_[rank].process || seats_[rank].process->facts.ending) {
-          depart(group, rank);
-        }
-      }
-      if (broken_) {
-        group.segment->break_group({collective::Reason::verdict});
-      }
+    } else if (group.route == Route::shared_memory && group.spans_hosts) {
+      group.route = group.even && size > 1 ? Route::two_levels : Route::gloo;
+    }
+    if (group.route == Route::shared_memory || group.route == Route::two_levels) {
+      make_segment(group);
     }
   }
   return {*group.route, group.memory.get()};
 }
 
+void World::make_segment(Group& group) {
+  group.memory =
+      collective::Segment::create(static_cast<int>(group.members.size()), here_.count > os::usable_cores());
+  group.segment.emplace(group.memory);
+  for (const Rank rank : group.members) {
+    if (!seats_[rank].process || seats_[rank].process->facts.ending) {
+      depart(group, rank);
+    }
+  }
+  if (broken_) {
+    group.segment->break_group({collective::Reason::verdict});
+  }
+}
+
 std::vector<int> World::board(GroupId group_id) {
-  if (!complete() || route(group_id, Route::shared_memory).first != Route::shared_memory) {
+  const auto found = groups_.find(group_id);
+  if (!complete() || found == groups_.end() || here_.count > collective::kMaxRanks) {
     return {};
   }
-  Group& group = groups_.at(group_id);
+  Group& group = found->second;
   if (!group.board) {
+    make_segment(group);
     group.board = os::create_shared_memory("instep-board", step::Board::bytes_for(ledger_.size()));
   }
   return {group.memory.get(), group.board.get()};
@@ -196,18 +254,21 @@ std::vector<std::shared_ptr<Process>> World::processes() const {
 }
 
 bool World::regrouped() const {
-  return std::ranges::all_of(seats_, [](const Seat& seat) { return seat.last_facts.has_value(); });
+  return std::ranges::all_of(std::span(seats_).subspan(here_.first, here_.count),
+                             [](const Seat& seat) { return seat.last_facts.has_value(); });
 }
 
 // A world with an empty seat waits for it while anyone is left, since not every backend makes ranks wait.
 bool World::deserted() const {
   const bool full = complete() || std::ranges::any_of(seats_, &Seat::failed);
-  for (Rank rank = 0; rank < ledger_.size(); ++rank) {
+  for (Rank rank = here_.first; rank < here_.end(); ++rank) {
     const Seat& seat = seats_[rank];
     const auto closing = ledger_.default_group().closed.find(rank);
     const bool closed = closing != ledger_.default_group().closed.end() && !closing->second.record.unwinding;
     const bool ended = seat.process && seat.process->facts.ending;
-    if (joined(rank) && !ended && !(full && (seat.last_facts || (closed && stop_at == os::kNever)))) {
+    // In a shared world, the ranks of another host may still need one that has yet to join.
+    if ((joined(rank) || is_shared()) && !ended &&
+        !(full && (seat.last_facts || (closed && stop_at == os::kNever)))) {
       return false;
     }
   }

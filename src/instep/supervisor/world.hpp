@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 
+#include "instep/cluster/testimony.hpp"
 #include "instep/collective/segment.hpp"
 #include "instep/judge/judge.hpp"
 #include "instep/supervisor/process.hpp"
@@ -22,6 +23,12 @@ inline GroupId take_id(GroupId& next) {
 class World {
  public:
   World(GroupId default_group, const journal::Join& join, bool reused_place);
+  // A world of all the job's hosts, of which this one has the ranks `here`. The coordinator judges it.
+  World(GroupId default_group, cluster::WorldKey shared_key, int size, cluster::Span here);
+
+  [[nodiscard]] bool is_shared() const { return key != cluster::kLaunch; }
+  cluster::WorldReport answer(const cluster::WorldProbe& probe, os::Time now);
+  void set_timeout(std::int64_t timeout_ms);
 
   [[nodiscard]] bool admits(const journal::Join& join) const;
   void seat(Rank rank, std::shared_ptr<Process> process);
@@ -59,6 +66,8 @@ class World {
   const GroupId id;
   const std::string meeting_place;
   const bool reused;
+  const cluster::WorldKey key = cluster::kLaunch;
+  bool retired = false;            // the coordinator has done with it
   bool of_launched_ranks = false;  // as opposed to processes that those, or a watched command, started
   bool settled = false;            // it has had its verdict, or needs none
 
@@ -77,7 +86,9 @@ class World {
     std::map<std::uint64_t, int> made;
   };
   struct Group {
-    std::vector<Rank> members;
+    std::vector<Rank> members;  // on this host
+    bool spans_hosts = false;
+    bool even = true;  // each of its hosts has as many members
     std::optional<std::pair<std::uint64_t, int>> key;
     std::optional<journal::Route> route;
     os::Descriptor memory;
@@ -88,7 +99,10 @@ class World {
 
   [[nodiscard]] std::vector<const judge::RankFacts*> facts() const;
   static void depart(const Group& group, Rank rank);
+  Group& add_group(GroupId group_id, const std::vector<Rank>& members);
+  void make_segment(Group& group);
 
+  cluster::Span here_;
   judge::Ledger ledger_;
   std::vector<Seat> seats_;
   std::map<GroupId, Group> groups_;
