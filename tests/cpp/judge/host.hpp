@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <vector>
 
 #include "instep/judge/judge.hpp"
@@ -53,7 +54,7 @@ class Host {
       if (record.kind == Record::Kind::exiting) {
         facts[rank].exiting = record.site;
       } else {
-        ledger.apply(rank, Serial{own.read}, record, now);
+        (ledger_of ? ledger_of(rank) : ledger).apply(rank, Serial{own.read}, record, now);
       }
       ++own.read;
       facts[rank].last_progress = now;
@@ -76,6 +77,7 @@ class Host {
   [[nodiscard]] Opinion examine() const { return judge::examine(ledger, known, policy, now); }
 
   Ledger ledger;
+  std::function<Ledger&(Rank)> ledger_of;  // where the ranks are on several hosts
   std::vector<RankFacts> facts;
   std::vector<const RankFacts*> known;
   Policy policy;

@@ -1,134 +1,13 @@
-// Random programs against the judge. INSTEP_TEST_SEED=N replays one.
-
-#include <gtest/gtest.h>
-
-#include <cstdlib>
-
-#include "judge/simulator.hpp"
+#include "judge/simulated_faults.hpp"
 
 namespace instep::judge {
 namespace {
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || !defined(__OPTIMIZE__)
-constexpr std::uint64_t kPrograms = 1000;
-#else
-constexpr std::uint64_t kPrograms = 10000;
-#endif
-constexpr std::uint64_t kFaults = 7;
-
-std::string printed(const Simulator::Result& result) {
-  const SourceLookup source = [](const std::string& file, int) { return std::pair(file, std::string()); };
-  return result.verdict ? format(*result.verdict, source, "") : "no verdict";
+Simulator::Result run_on_one_host(const Program& program, std::uint64_t seed) {
+  return Simulator(program, seed).run();
 }
 
-// The faults share the seeds between them, so each program runs once as it is and once with a fault.
-template <typename Check>
-void simulate(Fault fault, Check check) {
-  const char* replay = std::getenv("INSTEP_TEST_SEED");
-  const std::uint64_t stride = fault == Fault::none ? 1 : kFaults;
-  std::uint64_t seed = replay != nullptr ? std::stoull(replay) : static_cast<std::uint64_t>(fault) % stride;
-  for (const std::uint64_t end = replay != nullptr ? seed + 1 : kPrograms; seed < end; seed += stride) {
-    const Generator generator(seed, fault);
-    const Simulator::Result result = Simulator(generator.program(), seed).run();
-    SCOPED_TRACE("INSTEP_TEST_SEED=" + std::to_string(seed) + ", with rank " +
-                 std::to_string(generator.program().culprit) + " at fault\n" + printed(result));
-    ASSERT_EQ(result.verdict.has_value(), fault != Fault::none);
-    check(generator.program(), result);
-    if (testing::Test::HasFailure()) {
-      return;
-    }
-  }
-}
-
-bool names_culprit(const Program& program, const Simulator::Result& result) {
-  return result.verdict->culprits == std::vector{program.culprit};
-}
-
-void expect_no_wrong_culprit(const Program& program, const Simulator::Result& result) {
-  EXPECT_TRUE(result.verdict->culprits.empty() || names_culprit(program, result));
-}
-
-void expect_proof(const Simulator::Result& result) {
-  EXPECT_TRUE(result.partly_unseen || result.took < Simulator::kTimeout);
-}
-
-void expect_named(Fault fault, Kind kind) {
-  simulate(fault, [&](const Program& program, const Simulator::Result& result) {
-    EXPECT_EQ(result.verdict->kind, kind);
-    EXPECT_TRUE(names_culprit(program, result));
-    EXPECT_LT(result.took, Simulator::kTimeout);
-  });
-}
-
-TEST(Simulation, CorrectProgramsGetNoVerdictAndNoNotice) {
-  simulate(Fault::none, [](const Program&, const Simulator::Result& result) {
-    EXPECT_TRUE(result.finished);
-    EXPECT_FALSE(result.noticed);
-  });
-}
-
-TEST(Simulation, AnotherCallIsAMismatch) {
-  simulate(Fault::other_call, [](const Program& program, const Simulator::Result& result) {
-    EXPECT_EQ(result.verdict->kind, Kind::mismatch);
-    EXPECT_LT(result.took, Simulator::kTimeout);
-    expect_no_wrong_culprit(program, result);
-  });
-}
-
-TEST(Simulation, ASkippedCallIsAMismatchOrLeavesItsPeersBehind) {
-  simulate(Fault::skipped_call, [](const Program& program, const Simulator::Result& result) {
-    const Kind kind = result.verdict->kind;
-    EXPECT_TRUE(kind == Kind::mismatch || kind == Kind::left ||
-                (kind == Kind::stalled && result.partly_unseen));
-    expect_no_wrong_culprit(program, result);
-    expect_proof(result);
-  });
-}
-
-TEST(Simulation, ACycleIsAMismatch) {
-  simulate(Fault::cycle, [](const Program& program, const Simulator::Result& result) {
-    EXPECT_EQ(result.verdict->kind, Kind::mismatch);
-    expect_no_wrong_culprit(program, result);
-    expect_proof(result);
-  });
-}
-
-TEST(Simulation, ARankThatExitsEarlyIsNamed) {
-  simulate(Fault::exits, [](const Program& program, const Simulator::Result& result) {
-    const Kind kind = result.verdict->kind;
-    // Nothing shows whose message a recv from any rank lacks, or that one was lost with its sender.
-    if (program.any_source && result.verdict->culprits.empty()) {
-      EXPECT_TRUE(kind == Kind::left || kind == Kind::mismatch || kind == Kind::stalled);
-    } else {
-      expect_proof(result);
-      EXPECT_TRUE(kind == Kind::left || (kind == Kind::stalled && program.device));
-      EXPECT_TRUE(names_culprit(program, result));
-    }
-  });
-}
-
-TEST(Simulation, ARankThatRaisesIsNamed) { expect_named(Fault::raises, Kind::exception); }
-
-TEST(Simulation, ARankThatIsKilledIsNamed) { expect_named(Fault::killed, Kind::killed); }
-
-TEST(Simulation, ARankThatStallsIsNamedAfterANoticeAndTheTimeout) {
-  simulate(Fault::stalls, [](const Program& program, const Simulator::Result& result) {
-    EXPECT_EQ(result.verdict->kind, Kind::stalled);
-    EXPECT_TRUE(names_culprit(program, result));
-    EXPECT_TRUE(result.noticed);
-    EXPECT_GE(result.took, Simulator::kTimeout);
-  });
-}
-
-TEST(Simulation, ASeedReplaysExactly) {
-  const auto run = [](std::uint64_t seed) {
-    const Generator generator(seed, Fault::skipped_call);
-    const Simulator::Result result = Simulator(generator.program(), seed).run();
-    return printed(result) + std::to_string(result.took.count());
-  };
-  EXPECT_EQ(run(5), run(5));
-  EXPECT_NE(run(5), run(6));
-}
+INSTANTIATE_TEST_SUITE_P(OneHost, Simulation, testing::Values(Setting{run_on_one_host, 10000}));
 
 }  // namespace
 }  // namespace instep::judge

@@ -36,6 +36,10 @@ class Simulator {
     }
   }
 
+  Simulator(const Simulator&) = delete;
+  Simulator& operator=(const Simulator&) = delete;
+  virtual ~Simulator() = default;
+
   Result run() {
     Result result{.partly_unseen = program_.device || (on_gloo_ && program_.any_source)};
     const Time start = moved_at_ = host_.now;
@@ -44,16 +48,11 @@ class Simulator {
       host_.now += host_.now - moved_at_ > 3s ? Duration(20s) : kTurn;
       result.took = host_.now - start;
       take_turn();
-      Opinion opinion = host_.examine();
-      if (opinion.verdict || (opinion.waiting_since && host_.now - sampled_at_ >= 100ms)) {
-        sample();
-        // A healthy job must not get a verdict at the first look either.
-        opinion = opinion.verdict && program_.fault == Fault::none ? opinion : host_.examine();
-      }
-      result.verdict = std::move(opinion.verdict);
-      result.noticed |= opinion.notice.has_value();
       result.finished =
           std::ranges::all_of(host_.facts, [](const RankFacts& facts) { return facts.ending.has_value(); });
+      Opinion opinion = look(result.finished);
+      result.verdict = std::move(opinion.verdict);
+      result.noticed |= opinion.notice.has_value();
       if (result.verdict || result.finished) {
         break;
       }
@@ -61,7 +60,17 @@ class Simulator {
     return result;
   }
 
- private:
+ protected:
+  virtual Opinion look(bool /*finished*/) {
+    Opinion opinion = host_.examine();
+    if (opinion.verdict || (opinion.waiting_since && host_.now - sampled_at_ >= 100ms)) {
+      sample(0, program_.size);
+      // A healthy job must not get a verdict at the first look either.
+      opinion = opinion.verdict && program_.fault == Fault::none ? opinion : host_.examine();
+    }
+    return opinion;
+  }
+
   using Cause = journal::Raised::Cause;
   using Type = Record::Kind;
 
@@ -99,9 +108,9 @@ class Simulator {
     }
   }
 
-  void sample() {
+  void sample(Rank first, Rank end) {
     sampled_at_ = host_.now;
-    for (Rank rank = 0; rank < program_.size; ++rank) {
+    for (Rank rank = first; rank < end; ++rank) {
       RankFacts& facts = host_.facts[rank];
       if (!facts.ending) {
         const auto& [main, second] = ranks_[rank].threads;
