@@ -24,19 +24,49 @@ bool blocks(const Scene& scene, const Need& need, bool asleep_only) {
   return scene.stands(need) && !need.missing.empty() && (need.asleep || !asleep_only);
 }
 
+// The waits that need the same ranks.
+struct Waiters {
+  const Need* first = nullptr;
+  std::vector<Rank> ranks;
+  std::ptrdiff_t stuck = 0;  // of the ranks that they need
+};
+
 // Frees each rank that has a wait which free ranks can end.
 void free_ranks(const Scene& scene, bool asleep_only, std::set<Rank>& stuck) {
-  for (bool changed = true; changed;) {
-    changed = false;
-    for (const Need& need : scene.needs) {
-      if (!stuck.contains(need.rank) || !scene.stands(need) || (asleep_only && !need.asleep)) {
-        continue;
+  std::map<RankList::Identity, Waiters> by_list;
+  for (const Need& need : scene.needs) {
+    if (stuck.contains(need.rank) && scene.stands(need) && (need.asleep || !asleep_only)) {
+      by_list.try_emplace(need.missing.identity(), Waiters{&need}).first->second.ranks.push_back(need.rank);
+    }
+  }
+  std::vector<std::vector<Waiters*>> needed_by(scene.ledger.size());
+  std::vector<Waiters*> ended;
+  const auto may_send = [&](const Waiters& waiters, Rank rank) {
+    return waiters.first->any_one_will_do() && !scene.departure(*waiters.first->group, rank);
+  };
+  for (auto& [list, waiters] : by_list) {
+    bool has_sender = false;
+    for (const Rank rank : waiters.first->missing) {
+      if (stuck.contains(rank)) {
+        ++waiters.stuck;
+        needed_by[rank].push_back(&waiters);
+      } else {
+        has_sender |= may_send(waiters, rank);
       }
-      const auto is_free = [&](Rank rank) { return !stuck.contains(rank); };
-      const auto may_send = [&](Rank rank) { return is_free(rank) && !scene.departure(*need.group, rank); };
-      if (std::ranges::all_of(need.missing, is_free) ||
-          (need.any_one_will_do() && std::ranges::any_of(need.missing, may_send))) {
-        changed |= stuck.erase(need.rank) > 0;
+    }
+    if (waiters.stuck == 0 || has_sender) {
+      ended.push_back(&waiters);
+    }
+  }
+  while (!ended.empty()) {
+    const std::vector<Rank> freed = std::exchange(ended.back()->ranks, {});
+    ended.pop_back();
+    for (const Rank rank : freed) {
+      stuck.erase(rank);
+      for (Waiters* waiters : std::exchange(needed_by[rank], {})) {
+        if (--waiters->stuck == 0 || may_send(*waiters, rank)) {
+          ended.push_back(waiters);
+        }
       }
     }
   }
@@ -53,8 +83,10 @@ std::set<Rank> stuck_ranks(const Scene& scene, bool asleep_only) {
   free_ranks(scene, asleep_only, stuck);
   for (bool changed = !stuck.empty(); changed;) {
     std::vector<bool> awaited(scene.ledger.size());
+    std::set<RankList::Identity> seen;
     for (const Need& need : scene.needs) {
-      if (stuck.contains(need.rank) && blocks(scene, need, asleep_only)) {
+      if (stuck.contains(need.rank) && blocks(scene, need, asleep_only) &&
+          seen.insert(need.missing.identity()).second) {
         std::ranges::for_each(need.missing, [&](Rank rank) { awaited[rank] = true; });
       }
     }
@@ -74,7 +106,7 @@ bool has_collective_under_way(const Scene& scene, const std::set<Rank>& stuck, R
     }
     const std::deque<Entry>& open = lane.open[place->second];
     const auto first = std::ranges::find(open, true, &Entry::future_taken);
-    if (first != open.end() && std::ranges::none_of(group.missing_for(*first), [&](Rank other) {
+    if (first != open.end() && std::ranges::none_of(scene.missing_for(group, *first), [&](Rank other) {
           return stuck.contains(other) || scene.departure(group, other);
         })) {
       return true;
@@ -148,6 +180,7 @@ const Need& wait_of(const Scene& scene, Rank rank, bool asleep) {
 std::vector<Rank> culprits_of(const Scene& scene, const std::set<Rank>& stuck, bool asleep) {
   const auto is_stuck = [&](Rank rank) { return stuck.contains(rank); };
   std::set<Rank> suspects;
+  std::set<RankList::Identity> seen;
   for (const Need& need : scene.needs) {
     if (!is_stuck(need.rank) || !blocks(scene, need, asleep)) {
       continue;
@@ -155,7 +188,7 @@ std::vector<Rank> culprits_of(const Scene& scene, const std::set<Rank>& stuck, b
     if (need.any_one_will_do()) {
       return {};
     }
-    if (std::ranges::count_if(need.missing, is_stuck) == 1) {
+    if (seen.insert(need.missing.identity()).second && std::ranges::count_if(need.missing, is_stuck) == 1) {
       suspects.insert(*std::ranges::find_if(need.missing, is_stuck));
     }
   }
@@ -172,10 +205,12 @@ std::vector<Rank> culprits_of(const Scene& scene, const std::set<Rank>& stuck, b
     }
   }
   // Where all of them belong in each of the calls, it is a mismatch like any other.
+  std::set<const Group*> checked;
   const auto needs_all = [&](Rank rank) {
     const Need& need = wait_of(scene, rank, asleep);
     return need.entry->number != 0 &&
-           std::ranges::all_of(stuck, [&](Rank other) { return need.group->places.contains(other); });
+           (!checked.insert(need.group).second ||
+            std::ranges::all_of(stuck, [&](Rank other) { return need.group->places.contains(other); }));
   };
   if (!culprits.empty() || !std::ranges::all_of(stuck, needs_all)) {
     return culprits;

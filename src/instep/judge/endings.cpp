@@ -110,11 +110,10 @@ struct Stranding {
 };
 
 std::optional<Stranding> stranding_of(const Scene& scene, const Need& need, Among among) {
-  std::vector<Rank> gone = may_be_abandoned(scene, need) ? std::vector<Rank>{} : stranded_by(scene, need);
+  std::vector<Rank> gone = stranded_by(scene, need);
   const auto excused = std::erase_if(
       gone, [&](Rank rank) { return among == Among::causes ? scene.reacts(rank) : scene.echoed(rank); });
-  if (gone.empty() || (need.any_one_will_do() && excused != 0) ||
-      (among == Among::causes && need.entry->after_failure)) {
+  if (gone.empty() || (need.any_one_will_do() && excused != 0)) {
     return std::nullopt;
   }
   std::ranges::sort(gone);
@@ -130,8 +129,11 @@ Finding finding_for(const Scene& scene, const Stranding& stranding) {
   const Need& need = *stranding.need;
   const std::vector<Rank>& gone = stranding.gone;
   std::set<Rank> waiting;
+  std::map<RankList::Identity, bool> has_it;
   for (const Need& other : scene.needs) {
-    if (std::ranges::find(other.missing, gone[0]) != other.missing.end()) {
+    const auto [known, is_new] = has_it.try_emplace(other.missing.identity());
+    known->second |= is_new && std::ranges::count(other.missing, gone[0]) != 0;
+    if (known->second) {
       waiting.insert(other.rank);
     }
   }
@@ -191,7 +193,13 @@ std::optional<Finding> find_failure(const Scene& scene, Among among) {
 
 std::optional<Finding> find_departure(const Scene& scene, Among among) {
   std::optional<Stranding> best;
+  std::map<RankList::Identity, Time> oldest;  // a younger wait for the same ranks would add nothing
   for (const Need& need : scene.needs) {
+    if (need.missing.empty() || may_be_abandoned(scene, need) ||
+        (among == Among::causes && need.entry->after_failure) ||
+        !is_oldest(oldest, need.missing.identity(), need)) {
+      continue;
+    }
     auto found = stranding_of(scene, need, among);
     if (found &&
         (!best || std::tie(found->guesswork, found->since) < std::tie(best->guesswork, best->since))) {
@@ -225,7 +233,8 @@ std::optional<Finding> find_cause_of_echo(const Scene& scene) {
   const auto& expiry = scene.ledger.expiry();
   const auto failed = std::ranges::find(scene.needs_of(*first), true, &Need::failed);
   const Need* need = failed == scene.needs_of(*first).end() ? scene.first_need(*first) : *failed;
-  if (const auto missing = expiry ? expiry->missing : (need != nullptr ? need->missing : std::vector<Rank>{});
+  if (const auto missing =
+          expiry ? expiry->missing : (need != nullptr ? need->missing.all() : std::vector<Rank>{});
       !missing.empty()) {
     const Entry& entry = expiry ? expiry->entry : *need->entry;
     verdict.kind = entry.record.call.op == journal::Op::init_process_group ? Kind::absent : Kind::stalled;

@@ -42,10 +42,19 @@ void excuse_ranks_that_drain(const Scene& scene, std::vector<Need>& needs) {
       draining.insert(need.rank);
     }
   }
+  // The old lists are kept, so that no new one takes their identity.
+  std::map<RankList::Identity, std::pair<RankList, RankList>> shortened;
   for (Need& need : needs) {
-    if (need.entry != nullptr && need.entry->record.in_step) {
-      std::erase_if(need.missing, [&](Rank rank) { return draining.contains(rank); });
+    if (draining.empty() || need.entry == nullptr || !need.entry->record.in_step) {
+      continue;
     }
+    const auto [lists, is_new] = shortened.try_emplace(need.missing.identity());
+    if (is_new) {
+      std::vector<Rank> rest = need.missing.all();
+      std::erase_if(rest, [&](Rank rank) { return draining.contains(rank); });
+      lists->second = {need.missing, std::move(rest)};
+    }
+    need.missing = lists->second.second;
   }
 }
 

@@ -14,7 +14,7 @@ std::optional<Duration> timeout_of(const journal::Record& record) {
                                 : std::optional<Duration>(std::chrono::milliseconds(record.timeout_ms));
 }
 
-Need need_for(const Group& group, const Entry& entry, std::vector<Rank> missing) {
+Need need_for(const Group& group, const Entry& entry, RankList missing) {
   return {.rank = entry.rank,
           .group = &group,
           .entry = &entry,
@@ -40,10 +40,12 @@ void add_waits_for_stopped_members(Scene& scene, const Group& group) {
   if (std::ranges::none_of(group.members, is_stopped)) {
     return;
   }
+  std::set<Rank> waiting;
+  std::ranges::transform(scene.needs, std::inserter(waiting, waiting.end()), &Need::rank);
   for (const Rank rank : group.members) {
     const RankFacts* facts = scene.facts(rank);
     if (facts == nullptr || facts->stopped || scene.ledger.rank(rank).backward_passes == 0 ||
-        facts->last_progress == Time::min() || std::ranges::count(scene.needs, rank, &Need::rank) != 0) {
+        facts->last_progress == Time::min() || waiting.contains(rank)) {
       continue;
     }
     for (const ThreadFacts& thread : facts->threads) {
@@ -61,15 +63,14 @@ void add_waits_for_stopped_members(Scene& scene, const Group& group) {
 
 Scene::Scene(const Ledger& of, std::span<const RankFacts* const> known, Time at)
     : ledger(of), ranks(known), now(at), needs_by_rank_(of.size()) {
+  const Calls calls = awaited_calls();
   for (Rank rank = 0; rank < ledger.size(); ++rank) {
-    add_waits(rank);
+    add_waits(rank, calls);
     first_ending_ = ended(rank) ? std::min(first_ending_, facts(rank)->ending->at) : first_ending_;
   }
   for (const auto& [id, group] : ledger.groups()) {
     add_unseen_waits(group);
-    for (const auto& [rank, entry] : group.unfinished) {
-      add_unfinished_call(group, entry);
-    }
+    add_unfinished_calls(group);
     for (const auto& [rank, entry] : group.lost) {
       needs.push_back(need_for(group, entry, group.peers_of(entry)));
     }
@@ -83,7 +84,21 @@ Scene::Scene(const Ledger& of, std::span<const RankFacts* const> known, Time at)
   }
 }
 
-void Scene::add_waits(Rank rank) {
+Scene::Calls Scene::awaited_calls() const {
+  Calls calls;
+  for (const auto& [id, group] : ledger.groups()) {
+    Group::each_entry(group, [&](const Entry& entry) {
+      for (const auto& [thread, wait] : ledger.rank(entry.rank).waits) {
+        if (wait.record.subject == entry.serial && wait.record.group == entry.record.group) {
+          calls[{entry.rank, entry.serial}] = &entry;
+        }
+      }
+    });
+  }
+  return calls;
+}
+
+void Scene::add_waits(Rank rank, const Calls& calls) {
   for (const auto& [id, wait] : ledger.rank(rank).waits) {
     const auto group = ledger.groups().find(wait.record.group);
     if (group == ledger.groups().end()) {
@@ -91,14 +106,17 @@ void Scene::add_waits(Rank rank) {
     }
     const bool draining = wait.record.kind == journal::Record::Kind::drain_began;
     Need need{.rank = rank, .group = &group->second};
-    const Serial awaited = wait.record.subject;
     const Entry* subject = nullptr;
-    Group::each_entry(group->second, [&](const Entry& entry) {
-      const bool drained =
-          draining && !entry.record.call.point_to_point() && entry.record.lane == journal::Lane::cpu;
-      subject = entry.rank == rank && (draining ? drained : entry.serial == awaited) ? &entry : subject;
-    });
-    need = subject == nullptr ? need : need_for(group->second, *subject, group->second.missing_for(*subject));
+    if (draining) {
+      const Group::Lane& lane = group->second.lanes[static_cast<std::size_t>(journal::Lane::cpu)];
+      const std::deque<Entry>& open = lane.open[group->second.places.at(rank)];
+      subject = open.empty() ? nullptr : &open.back();
+    } else if (const auto call = calls.find({rank, wait.record.subject});
+               call != calls.end() && call->second->record.group == wait.record.group) {
+      subject = call->second;
+    }
+    need =
+        subject == nullptr ? need : need_for(group->second, *subject, missing_for(group->second, *subject));
     need.since = wait.since;
     need.site = wait.record.site.file != 0 ? wait.record.site : need.site;
     need.thread = id;
@@ -113,6 +131,12 @@ void Scene::add_waits(Rank rank) {
 // DDP, futures and device streams wait where the guard cannot see it, and a wait that has raised is over.
 void Scene::add_unseen_waits(const Group& group) {
   std::set<std::tuple<Rank, journal::Lane, bool, Rank, std::uint64_t>> covered;
+  std::set<const Entry*> awaited;
+  for (const Need& need : needs) {
+    if (need.group == &group) {
+      awaited.insert(need.entry);
+    }
+  }
   Group::each_entry(group, [&](const Entry& entry) {
     const RankFacts* rank = facts(entry.rank);
     const bool held = rank != nullptr && rank->held_thread != 0;
@@ -130,7 +154,7 @@ void Scene::add_unseen_waits(const Group& group) {
         !entry.failed) {
       return;
     }
-    Need need = need_for(group, entry, group.missing_for(entry));
+    Need need = need_for(group, entry, missing_for(group, entry));
     // A message stays open until the source of a recv from any rank is known, whether it was met or not.
     if (message && need.missing.empty() && !held) {
       if (!entry.failed) {
@@ -147,41 +171,63 @@ void Scene::add_unseen_waits(const Group& group) {
                rank->sampled_at > entry.seen) {
       need.asleep = sleeps_in_backward(*rank, *caller);
     }
-    if (std::ranges::find(needs, &entry, &Need::entry) == needs.end()) {
+    if (!awaited.contains(&entry)) {
       needs.push_back(std::move(need));
     }
   });
 }
 
-void Scene::add_unfinished_call(const Group& group, const Entry& call) {
-  const Time since = std::max(call.seen, ledger.last_relief());
-  std::vector<Rank> absent = unjoined(group);
-  bool explained = false;
-  for (Need& need : needs) {
-    if (absent.empty() && need.rank == call.rank && need.group == &group && need.entry != nullptr &&
-        need.entry->serial == call.serial && !need.missing.empty()) {
-      explained = need.on_device = true;
-    }
-  }
-  if (explained) {
+void Scene::add_unfinished_calls(const Group& group) {
+  if (group.unfinished.empty()) {
     return;
+  }
+  const auto call_of = [&](const Need& need) {
+    const auto call = need.group == &group ? group.unfinished.find(need.rank) : group.unfinished.end();
+    return call == group.unfinished.end() ? nullptr : &call->second;
+  };
+  std::set<Rank> explained;
+  for (Need& need : needs) {
+    if (const Entry* call = call_of(need); call != nullptr && unjoined(group).empty() &&
+                                           need.entry != nullptr && need.entry->serial == call->serial &&
+                                           !need.missing.empty()) {
+      need.on_device = true;
+      explained.insert(need.rank);
+    }
   }
   // A barrier's thread has a wait in the journal too, which says less.
   std::erase_if(needs, [&](const Need& need) {
-    return need.rank == call.rank && need.group == &group && need.thread == call.record.thread &&
+    const Entry* call = call_of(need);
+    return call != nullptr && !explained.contains(need.rank) && need.thread == call->record.thread &&
            need.asleep && need.entry == nullptr;
   });
-  std::erase_if(absent, [&](Rank rank) { return facts(rank) == nullptr; });
-  Need& need = needs.emplace_back(need_for(group, call, std::move(absent)));
-  need.since = since;
-  need.on_device = true;
+  std::vector<Rank> known = unjoined(group);
+  std::erase_if(known, [&](Rank rank) { return facts(rank) == nullptr; });
+  const RankList absent(std::move(known));
+  for (const auto& [rank, call] : group.unfinished) {
+    if (!explained.contains(rank)) {
+      Need& need = needs.emplace_back(need_for(group, call, absent));
+      need.since = std::max(call.seen, ledger.last_relief());
+      need.on_device = true;
+    }
+  }
 }
 
-std::vector<Rank> Scene::unjoined(const Group& group) const {
-  std::vector<Rank> found;
-  std::ranges::copy_if(group.members, std::back_inserter(found),
-                       [&](Rank rank) { return !ledger.rank(rank).joined; });
-  return found;
+const std::vector<Rank>& Scene::unjoined(const Group& group) const {
+  const auto [found, is_new] = unjoined_.try_emplace(&group);
+  if (is_new) {
+    std::ranges::copy_if(group.members, std::back_inserter(found->second),
+                         [&](Rank rank) { return !ledger.rank(rank).joined; });
+  }
+  return found->second;
+}
+
+RankList Scene::missing_for(const Group& group, const Entry& entry) const {
+  if (entry.record.call.point_to_point()) {
+    return group.missing_for(entry);
+  }
+  const auto [found, is_new] =
+      missing_.try_emplace({&group.lanes[static_cast<std::size_t>(entry.record.lane)], entry.number});
+  return is_new ? found->second = group.missing_for(entry) : found->second;
 }
 
 bool Scene::echoed(Rank rank) const {

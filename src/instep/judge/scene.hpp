@@ -2,6 +2,7 @@
 #pragma once
 
 #include "instep/judge/judge.hpp"
+#include "instep/judge/rank_list.hpp"
 
 namespace instep::judge {
 
@@ -13,7 +14,7 @@ struct Need {
   Rank rank = 0;
   const Group* group = nullptr;
   const Entry* entry = nullptr;  // null if all ranks have made the call, or the journal is full
-  std::vector<Rank> missing;
+  RankList missing;
   Time since;
   journal::Site site;
   std::int32_t thread = 0;
@@ -28,7 +29,15 @@ struct Need {
     return entry != nullptr && !on_device && entry->record.call.op == journal::Op::recv &&
            entry->source == journal::kAnyRank;
   }
+  [[nodiscard]] bool is_message() const { return entry != nullptr && entry->record.call.point_to_point(); }
 };
+
+// Whether the need is older than all that came before it under this key.
+template <typename Key>
+bool is_oldest(std::map<Key, Time>& oldest, const Key& key, const Need& need) {
+  const auto [known, is_new] = oldest.try_emplace(key, need.since);
+  return std::exchange(known->second, std::min(known->second, need.since)) > need.since || is_new;
+}
 
 // A verdict, and from when it may be given.
 struct Finding {
@@ -62,7 +71,9 @@ class Scene {
   [[nodiscard]] const ThreadFacts* thread(Rank rank, std::int32_t id) const;
   [[nodiscard]] bool working(Rank rank) const;
   // The members that have not joined on this host. They may be on another, with their calls out of sight.
-  [[nodiscard]] std::vector<Rank> unjoined(const Group& group) const;
+  [[nodiscard]] const std::vector<Rank>& unjoined(const Group& group) const;
+  // As `Group::missing_for`, with one list for all who have made a collective.
+  [[nodiscard]] RankList missing_for(const Group& group, const Entry& entry) const;
 
   // Such as "default group", or "group of ranks 1 and 2".
   [[nodiscard]] std::string name(const Group& group) const;
@@ -79,13 +90,18 @@ class Scene {
   std::vector<Need> needs;  // those of sleeping threads first
 
  private:
-  void add_waits(Rank rank);
+  using Calls = std::map<std::pair<Rank, Serial>, const Entry*>;
+
+  [[nodiscard]] Calls awaited_calls() const;
+  void add_waits(Rank rank, const Calls& calls);
   void add_unseen_waits(const Group& group);
-  void add_unfinished_call(const Group& group, const Entry& call);
+  void add_unfinished_calls(const Group& group);
   [[nodiscard]] RankLine line_of(const Need& need) const;
   [[nodiscard]] RankLine line_of(Rank rank) const;
 
   std::vector<std::vector<const Need*>> needs_by_rank_;
+  mutable std::map<const Group*, std::vector<Rank>> unjoined_;
+  mutable std::map<std::pair<const Group::Lane*, std::uint64_t>, RankList> missing_;
   Time first_ending_ = Time::max();
 };
 

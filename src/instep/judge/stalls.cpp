@@ -38,7 +38,13 @@ std::vector<Rank> awaited_by(const Scene& scene, const Need& need) {
     std::ranges::copy_if(need.missing, std::back_inserter(awaited),
                          [&](Rank rank) { return !scene.departure(*need.group, rank); });
   }
-  return awaited.empty() ? need.missing : awaited;
+  return awaited.empty() ? need.missing.all() : awaited;
+}
+
+// Equal for waits in collectives that await the same ranks.
+using Likeness = std::tuple<RankList::Identity, const Group*, bool, const Entry*>;
+Likeness likeness_of(const Need& need) {
+  return {need.missing.identity(), need.group, need.on_device, need.is_message() ? need.entry : nullptr};
 }
 
 struct Chain {
@@ -49,6 +55,7 @@ struct Chain {
 Chain chain_of(const Scene& scene, const Need& need) {
   std::vector<Rank> queue = awaited_by(scene, need);
   std::vector<bool> seen(scene.ledger.size());
+  std::set<Likeness> followed;
   Chain chain;
   while (!queue.empty()) {
     const Rank rank = queue.back();
@@ -61,7 +68,9 @@ Chain chain_of(const Scene& scene, const Need& need) {
     bool waits = rank == need.rank && !stopped(scene, rank);
     for (const Need* own : scene.needs_of(rank)) {
       if (!stopped(scene, rank) && holds_up_its_rank(scene, *own)) {
-        std::ranges::copy(awaited_by(scene, *own), std::back_inserter(queue));
+        if (followed.insert(likeness_of(*own)).second) {
+          std::ranges::copy(awaited_by(scene, *own), std::back_inserter(queue));
+        }
         waits = true;
       }
     }
@@ -140,7 +149,7 @@ Verdict describe_wait(const Scene& scene, const Need& need, const std::vector<Ra
   Verdict verdict{
       .kind = absent ? Kind::absent : Kind::stalled, .culprits = blockers, .ranks = scene.lines()};
   if (blockers.empty()) {
-    const std::vector<Rank> unseen = scene.unjoined(*need.group);
+    const std::vector<Rank>& unseen = scene.unjoined(*need.group);
     const bool all_made = need.group->followed && unseen.empty() &&
                           (need.entry == nullptr || (need.on_device && need.missing.empty()));
     verdict.summary =
@@ -200,13 +209,20 @@ void find_stall(const Scene& scene, const Policy& policy, const std::optional<Cy
                 Opinion& opinion) {
   const bool debugging = std::ranges::any_of(
       scene.ranks, [](const RankFacts* facts) { return facts != nullptr && in_debugger(*facts); });
+  // A younger wait that is alike in all else would lead to nothing more.
+  std::map<std::tuple<Likeness, bool, bool, bool, bool, bool>, Time> oldest;
   for (const Need& need : scene.needs) {
     const Duration waited = scene.now - need.since;
     const std::optional<Duration> limit = debugging ? std::nullopt : limit_for(need, policy);
     const bool suspicious = cycle && cycle->suspicious && scene.now >= cycle->finding.ripe_at;
     const Duration soonest = std::min({policy.stall_notice, limit.value_or(Duration::max()),
                                        policy.step_timeout.value_or(Duration::max())});
-    if (!scene.stands(need) || (waited < soonest && !suspicious)) {
+    if (!scene.stands(need) || (waited < soonest && !suspicious) ||
+        !is_oldest(
+            oldest,
+            {likeness_of(need), need.asleep, need.timeout.has_value(), need.entry == nullptr,
+             need.entry != nullptr && need.entry->record.in_step, need.thread == scene.facts(need.rank)->pid},
+            need)) {
       continue;
     }
     // With members out of sight, only the waits whose own timers instep has lifted are judged.
