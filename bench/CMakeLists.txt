@@ -16,3 +16,7 @@ foreach(mpi openmpi mpich)
     add_custom_target(bench_${mpi} ALL DEPENDS ${program})
   endif()
 endforeach()
+
+add_executable(many_hosts many_hosts.cpp)
+target_include_directories(many_hosts PRIVATE ${PROJECT_SOURCE_DIR}/tests/cpp)
+target_link_libraries(many_hosts PRIVATE instep_cluster)
