@@ -7,10 +7,13 @@ ARGS ?=
 PRESETS ?= release asan tsan
 # How many files of Python tests run at once. One alone often waits out a time limit. 0 suits a debugger.
 WORKERS ?= 2
+# For each fuzz target.
+FUZZ_SECONDS ?= 10
 
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 REQUIRE := PYTHON="$(PYTHON)" scripts/require.sh
 PYTEST := python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=60 -verbosity=0 -print_final_stats=1 -artifact_prefix=build/fuzz/
 CXX_FILES = $(sort $(shell find $(wildcard src tests bench examples) -name '*.[ch]pp' -o -name '*.[ch]'))
 
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
@@ -24,7 +27,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
 .PHONY: help demo test test-cpp test-python test-slow test-slurm soak test-arm conformance bench lint format
-.PHONY: develop tools build-cpp-tests
+.PHONY: fuzz develop tools build-cpp-tests build-fuzzers
 # The recipes use all cores themselves, and tests that time things must run alone.
 .NOTPARALLEL:
 
@@ -66,6 +69,19 @@ test-slow: develop ## the Python tests that `make test` leaves out
 test-slurm: develop ## a Job through sbatch, a signal and requeues, on a real Slurm; needs root
 	@$(REQUIRE) namespaces slurm
 	$(IN_VENV) python -m pytest -m slurm -rs $(ARGS)
+
+fuzz: develop build-fuzzers ## fuzz the parsers of instep's own formats, such as for FUZZ_SECONDS=600
+	@set -e; for name in journal messages; do \
+	  export INSTEP_FUZZ_CORPUS=build/fuzz/corpus/$$name; mkdir -p $$INSTEP_FUZZ_CORPUS; \
+	  build/fuzz/tests/fuzz/fuzz_$$name $(FUZZ_FLAGS) $$INSTEP_FUZZ_CORPUS; \
+	done
+	@"$(PYTHON)" scripts/environment.py fuzz
+	$(IN_VENV) python tests/fuzz/manifest.py $(FUZZ_FLAGS)
+
+build-fuzzers:
+	@$(REQUIRE) compiler python libfuzzer
+	@"$(PYTHON)" scripts/environment.py cmake
+	@export $(IN_VENV); cmake --preset fuzz --log-level=WARNING && cmake --build --preset fuzz
 
 soak: develop ## 500 kills and stops of real jobs, and a million schedules of each protocol
 	@$(REQUIRE) gtest

@@ -22,7 +22,9 @@ MOST_GROWTH = 1
 
 def measure(launches: int) -> list[Ceiling]:
     output_of(["cmake", "-S", ROOT, "-B", BUILD, "-DCMAKE_BUILD_TYPE=Release", "-DINSTEP_BENCH=ON"])
-    output_of(["cmake", "--build", BUILD, "--parallel", len(os.sched_getaffinity(0)), "--target", "many_hosts"])
+    output_of(
+        ["cmake", "--build", BUILD, "--parallel", len(os.sched_getaffinity(0)), "--target", "many_hosts"]
+    )
     runs: dict[tuple[int, str], list[dict[str, float]]] = defaultdict(list)
     for hosts in (FEW, MANY) * launches:
         for run in map(json.loads, output_of([BUILD / "bench" / "many_hosts", hosts]).splitlines()):
@@ -38,5 +40,11 @@ def measure(launches: int) -> list[Ceiling]:
         for fault, what in FAULTS.items()
         if (times := [run["verdict"] for run in runs[MANY, fault]])
     ]
-    rows += [Ceiling(f"{per_host}: {what}", "x", growth(fault, "work"), MOST_GROWTH) for fault, what in FAULTS.items()]
-    return [*rows, Ceiling(f"{per_host}: a healthy job", "x", growth("mismatch", "work_at_rest"), MOST_GROWTH)]
+    rows += [
+        Ceiling(f"{per_host}: {what}", "x", growth(fault, "work"), MOST_GROWTH)
+        for fault, what in FAULTS.items()
+    ]
+    return [
+        *rows,
+        Ceiling(f"{per_host}: a healthy job", "x", growth("mismatch", "work_at_rest"), MOST_GROWTH),
+    ]

@@ -17,6 +17,7 @@ import job_cost
 import kills
 import loaders
 import machine
+import many_hosts
 import python_contenders
 import recovery
 import starting
@@ -88,6 +89,7 @@ SECTIONS = [
     "recovery",
     "kills",
     "loader",
+    "simulated",
 ]
 
 
@@ -169,6 +171,8 @@ def main() -> int:
         tables[recovery.TITLE] = recovery.measure(arguments.launches)
     if "kills" in arguments.sections:
         tables[kills.TITLE] = kills.measure(arguments.launches, smoke=arguments.smoke)
+    if "simulated" in arguments.sections:
+        tables[many_hosts.TITLE] = many_hosts.measure(arguments.launches)
     if "loader" in arguments.sections:
         tables |= loaders.measure(
             in_turns(loaders.CONTENDERS, arguments.launches, "loader"), arguments.seconds

@@ -10,6 +10,9 @@ missing=()
 compiles() { printf '%s\n' "$1" | $cxx -std=c++20 -E -x c++ - -o /dev/null; }
 has_command() { command -v "$1"; }
 has_system_command() { PATH=$PATH:/usr/sbin:/sbin command -v "$1"; }
+has_libfuzzer() {
+  echo 'extern "C" int LLVMFuzzerTestOneInput() { return 0; }' | clang++ -fsanitize=fuzzer -x c++ - -o /dev/null
+}
 has_python_headers() {
   "$python" -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
 }
@@ -28,6 +31,10 @@ find_missing() {
         ;;
       gtest) check libgtest-dev compiles '#include <gtest/gtest.h>' ;;
       ccache | git | clang-format | clang-tidy) check "$need" has_command "$need" ;;
+      libfuzzer)
+        check clang has_command clang++
+        check libclang-rt-dev has_libfuzzer
+        ;;
       mpi)
         check openmpi-bin has_command mpirun.openmpi
         check libopenmpi-dev mpicxx.openmpi -E -include mpi.h -x c++ /dev/null

@@ -1,0 +1,6 @@
+foreach(name journal messages)
+  add_executable(fuzz_${name} ${name}.cpp)
+  target_include_directories(fuzz_${name} PRIVATE ../cpp)
+  target_link_libraries(fuzz_${name} PRIVATE instep_cluster)
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+endforeach()
