@@ -19,7 +19,7 @@ from instep.launch._terms import take_token, terms_of
 SYNTAX = Syntax(
     "run",
     "[flags] SCRIPT [arguments]",
-    "Starts the ranks of SCRIPT on this host, as torchrun does, and says why if they cannot go on. "
+    "Starts this host's ranks of SCRIPT, as torchrun does, and says why if they cannot go on. "
     "Everything after SCRIPT belongs to it.",
     (*_policy.OWN_FLAGS, *_hosts.FLAGS),
     (*_ranks.FLAGS, *_output.FLAGS, *_policy.STOPPING_FLAGS, *_rendezvous.FLAGS),

@@ -26,7 +26,7 @@ def source_terms(variables: Mapping[str, str]) -> dict[str, str]:
     lines = [f"{digest}  {name}\n" for name, digest in sorted(_digests(folder, Origin.read(folder).roots))]
     listing = os.fsencode("".join(lines))
     Path(folder, _LIST).write_bytes(listing)
-    return {"the frozen source": f"{_digest(listing)} ({len(lines)} files)"}
+    return {"the frozen source": f"{_digest(listing)} ({len(lines)} file{'' if len(lines) == 1 else 's'})"}
 
 
 def _digest(text: bytes) -> str:
