@@ -85,10 +85,8 @@ def _settings(plan: Plan, scratch: str, warmth: Warmth | None) -> _core.Settings
         argv = _words([str(plan.guard.store_server), LOOPBACK if host in ("::", "0.0.0.0") else host])
         store = _core.Program(argv, _entries(os.environ), plan.store_socket.fileno())
     policy = plan.policy
-    extra = {}
     if plan.cluster:
         private[_boot.STORE_VARIABLE] = str(plan.cluster.meeting.endpoint.port)
-        extra["cluster"] = _cluster(plan, plan.cluster)
     # A host's ranks may have other numbers in the next generation.
     which = "local-rank" if plan.cluster else "rank"
     return _core.Settings(
@@ -107,11 +105,11 @@ def _settings(plan: Plan, scratch: str, warmth: Warmth | None) -> _core.Settings
         shutdown_timeout=_duration(plan.shutdown_timeout),
         max_restarts=plan.max_restarts,
         warm_parent=warmth.parent if warmth else None,
-        **extra,
+        cluster=_cluster(plan, plan.cluster) if plan.cluster else None,
     )
 
 
-def _cluster(plan: Plan, cluster: Cluster) -> "_core.Cluster":
+def _cluster(plan: Plan, cluster: Cluster) -> _core.Cluster:
     meeting = cluster.meeting
     link = [str(plan.guard.store_server), "--link", cluster.store_host, str(meeting.endpoint.port)]
     return _core.Cluster(

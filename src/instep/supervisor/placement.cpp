@@ -25,6 +25,7 @@ void Placement::apply(Command& command, judge::Rank local_rank) const {
     command.set(name, std::to_string(number));
   }
   command.set("_INSTEP_RUN", plan.run_id);
+  command.set("INSTEP_RUN_ID", plan.run_id);  // scripts name their outputs by it
   for (OutputRoute* route : {&command.out, &command.err}) {
     for (auto mark = route->prefix.find('\x01'); mark != std::string::npos;
          mark = route->prefix.find('\x01')) {

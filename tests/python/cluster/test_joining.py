@@ -49,8 +49,11 @@ def test_awaited_hosts_are_named_and_those_that_differ_are_told_how(hosts):
         ranks = (2 * place, 2 * place + 1)
         expected = [f"host{place} {rank}: {rank}/6 {place}/3 {rank % 2} token=" for rank in ranks]
         assert sorted(result.stdout.splitlines()) == expected
+    assert f"INSTEP_RUN_ID={first.events('started')[0]['run']}\n" in third.stderr
     assert [event["hosts"] for event in third.events("generation")] == [3]
-    assert not [path for path in hosts.shared.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
+    assert not [
+        path for path in hosts.shared.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()
+    ]
 
 
 def test_host_with_another_torch_or_instep_is_told_so(hosts):
@@ -99,7 +102,9 @@ class Tap:
     def letters(self):
         streams = [bytes(stream) for stream in self._sent]
         # The store's protocol puts a value's length before it.
-        starts = [(stream, found.start()) for stream in streams for found in re.finditer(b"instep\x01", stream)]
+        starts = [
+            (stream, found.start()) for stream in streams for found in re.finditer(b"instep\x01", stream)
+        ]
         return [stream[at : at + struct.unpack_from("Q", stream, at - 8)[0]] for stream, at in starts]
 
     def close(self):
@@ -152,7 +157,9 @@ def test_garbage_oversized_forged_and_replayed_messages_are_dropped_and_logged(h
             return {reason: sum(it["count"] for it in events if it["reason"] == reason) for reason in bad}
 
         expected = {reason: len(kind) for reason, kind in bad.items()}
-        harness.eventually(lambda: all(sum(dropped(it).values()) >= sum(expected.values()) for it in hosts.all))
+        harness.eventually(
+            lambda: all(sum(dropped(it).values()) >= sum(expected.values()) for it in hosts.all)
+        )
         assert dropped(first) == dropped(second) == expected
         stop.touch()
         for result in hosts.wait():

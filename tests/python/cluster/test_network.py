@@ -20,7 +20,9 @@ def start_training(network, count, *flags, **options):
 
 def train_on(host, ranks):
     """Waits until the host has committed a few more steps, in a world of this size."""
-    host.wait_for(f"of {ranks} ranks, weight", count=host.stdout.count(f"of {ranks} ranks, weight") + 3, timeout=120)
+    host.wait_for(
+        f"of {ranks} ranks, weight", count=host.stdout.count(f"of {ranks} ranks, weight") + 3, timeout=120
+    )
 
 
 def finish(network, *hosts):
@@ -52,7 +54,12 @@ def test_kubeflows_variables_lead_gloo_past_a_name_that_means_loopback(network):
     pods = []
     for place, name in enumerate(["host0", "host1"]):
         harness.write_script(network.folder(name), text)
-        variables = {"PET_NNODES": 2, "PET_NODE_RANK": place, "PET_MASTER_ADDR": "host0", "PET_MASTER_PORT": 23456}
+        variables = {
+            "PET_NNODES": 2,
+            "PET_NODE_RANK": place,
+            "PET_MASTER_ADDR": "host0",
+            "PET_MASTER_PORT": 23456,
+        }
         pods.append(network.launch(name, "run", "train.py", env=variables))
     pods[1].wait_for("waiting for the name 'host0' (PET_MASTER_ADDR)")
     network.switch.list_name("host0", listed=True)
@@ -60,21 +67,31 @@ def test_kubeflows_variables_lead_gloo_past_a_name_that_means_loopback(network):
     for result in [pod.wait(120) for pod in pods]:
         assert (result.status, result.stdout) == (1, "sum 3 over eth0\n"), result.stderr
         assert result.verdict["kind"] == "mismatch"
-        assert [(rank["rank"], rank["host"]) for rank in result.verdict["ranks"]] == [(0, "host0"), (1, "host1")]
+        assert [(rank["rank"], rank["host"]) for rank in result.verdict["ranks"]] == [
+            (0, "host0"),
+            (1, "host1"),
+        ]
     explained = network.launch("host1", "explain").wait().stdout
     assert "rank 0 on host0 (pid" in explained and "rank 1 on host1 (pid" in explained
 
 
-def test_hosts_that_are_frozen_or_cut_off_are_unreachable_but_a_short_break_is_borne(network):
+@pytest.mark.slow
+def test_break_that_is_shorter_than_the_timeout_does_no_harm(network):
+    wait = f"echo began; until [ -e {network.shared}/stop ]; do sleep 0.1; done"
+    first, second = network.start(2, "--host-timeout", 12, command=("--no-python", "sh", "-c", wait))
+    second.wait_for("began")
+    network.partition(second)
+    time.sleep(4)
+    network.heal()
+    time.sleep(12)
+    assert [result.verdict for result in finish(network, first, second)] == [None, None]
+
+
+def test_hosts_that_are_frozen_or_cut_off_are_unreachable(network):
     wait = ("--no-python", "sh", "-c", "echo began; exec sleep 600")
-    first, frozen, cut = network.start(3, "--host-timeout", 8, ranks=2, command=wait)
+    first, frozen, cut = network.start(3, *TIMEOUT, ranks=2, command=wait)
     for host in network.all:
         host.wait_for("began", count=2)
-    network.partition(cut)
-    time.sleep(2)
-    network.heal()
-    time.sleep(8)
-    assert [host.events("verdict") for host in network.all] == [[], [], []]
     frozen.freeze()
     network.partition(cut)
 
@@ -87,6 +104,7 @@ def test_hosts_that_are_frozen_or_cut_off_are_unreachable_but_a_short_break_is_b
     assert "host0, which serves the store" in result.verdict["summary"]
 
 
+@pytest.mark.slow
 def test_only_one_side_of_a_partition_commits_and_the_other_sides_save_never_wins(network):
     first, second = start_training(network, 2, nnodes="1:2", env={"CHECKPOINTS": "checkpoints"})
     train_on(second, 2)
@@ -162,7 +180,9 @@ def test_hosts_that_lose_the_stores_host_save_and_the_next_launch_goes_on(networ
     results = network.wait(120)
     for result in results:
         assert (result.status, result.verdict["kind"]) == (1, "unreachable")
-        assert "host0, which serves the store" in result.stderr and "run again with --run-dir" in result.stderr
+        assert (
+            "host0, which serves the store" in result.stderr and "run again with --run-dir" in result.stderr
+        )
     network.heal()
     committed = max(max(numbers(result.stdout)) for result in results)
     for result in finish(network, *start_training(network, 3, *flags)):
