@@ -188,8 +188,16 @@ def install_instep() -> None:
 
 
 def main() -> None:
-    if sys.argv[1:] not in (["cmake"], ["tools"], ["instep"], ["frameworks"], ["peers"], ["loaders"]):
-        sys.exit("usage: environment.py cmake|tools|instep|frameworks|peers|loaders")
+    if sys.argv[1:] not in (
+        ["cmake"],
+        ["tools"],
+        ["instep"],
+        ["frameworks"],
+        ["fuzz"],
+        ["peers"],
+        ["loaders"],
+    ):
+        sys.exit("usage: environment.py cmake|tools|instep|frameworks|fuzz|peers|loaders")
     if sys.argv[1] == "cmake" and not missing_build_tools():
         return
     if Path(sys.prefix).resolve() == VENV.resolve() and MADE_BY.exists():
@@ -202,7 +210,7 @@ def main() -> None:
             install_tools()
             if sys.argv[1] == "instep":
                 install_instep()
-            elif sys.argv[1] in ("frameworks", "peers", "loaders"):
+            elif sys.argv[1] in ("frameworks", "fuzz", "peers", "loaders"):
                 install_group(sys.argv[1])
     except subprocess.CalledProcessError as error:
         sys.exit(f"Set-up failed, and the next run will try again. It ran: {' '.join(map(str, error.cmd))}")

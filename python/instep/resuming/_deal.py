@@ -72,8 +72,9 @@ class Deal(NamedTuple):
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Deal":
-        source = plain["source"] and Source(**plain["source"])
-        return cls(**plain | {"source": source, "earlier": tuple(Round(**it) for it in plain["earlier"])})
+        source = plain["source"] and Source(*map(plain["source"].get, Source._fields))
+        earlier = tuple(Round(*map(it.get, Round._fields)) for it in plain["earlier"])
+        return cls(*(plain[it] for it in cls._fields))._replace(source=source, earlier=earlier)
 
 
 def for_other_ranks(loop: Loop, ranks: list[Standing], *, finished: bool) -> Deal | None:

@@ -16,6 +16,7 @@ import torch
 from instep._core import Refused
 from instep.job._team import tell
 from instep.resuming._checkpoint import FORMAT, RESIZED_FORMAT, SHARDED_FORMAT, Checkpoint
+from instep.resuming._manifest import require_form
 
 STEP_FILE = re.compile(r"step-(\d+)\.pt")
 UNFINISHED = ".unfinished"
@@ -60,7 +61,7 @@ def read(path: Path) -> Checkpoint:
         checkpoint: Checkpoint = torch.load(path, "cpu", weights_only=True, mmap=True)
         version = checkpoint["format"]
         if version in (FORMAT, SHARDED_FORMAT, RESIZED_FORMAT):
-            order_of(checkpoint)
+            require_form(checkpoint)
             return checkpoint
     except PermissionError:
         raise

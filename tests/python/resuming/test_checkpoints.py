@@ -147,6 +147,29 @@ def test_checkpoint_that_does_not_fit_is_refused_and_left_alone(tmp_path, change
     assert (tmp_path / "small/step-00000002.pt").read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda it: it["job"].pop("epoch"), "its job.epoch is missing"),
+        (lambda it: it["ranks"][0].update(place=(None, "3")), "its ranks.0.place is missing or is not"),
+        (lambda it: it["ranks"].clear(), "it has no ranks"),
+        (lambda it: it["state"].pop("counts"), "its state lacks counts"),
+        (
+            lambda it: it.update(
+                shards={"suffix": ".00000000.dcp", "files": {"../x": (0, 0)}, "entries": [], "tensors": {}}
+            ),
+            "its shards.files.../x is missing or is not",
+        ),
+    ],
+)
+def test_checkpoint_with_sound_checksums_and_a_wrong_key_is_damaged(tmp_path, capsys, edit, reason):
+    Small(tmp_path).finish(2)
+    edit(saved := torch.load(path := tmp_path / "small/step-00000004.pt"))
+    torch.save(saved, path)
+    assert Small(tmp_path).job.step_count == 2
+    assert f"is damaged, and is passed over: {reason}" in capsys.readouterr().err
+
+
 def test_checkpoint_of_a_later_format_is_refused(tmp_path):
     (tmp_path / "small").mkdir()
     torch.save({"format": 4}, tmp_path / "small/step-00000001.pt")

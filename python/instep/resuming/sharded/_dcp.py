@@ -74,24 +74,31 @@ def finish(folder: Path, ranks: list[Written]) -> None:
 
 def load(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
     """In place."""
-    metadata = _read_metadata(folder / ".metadata")
     planner, reader = DefaultLoadPlanner(flatten_state_dict=False), FileSystemReader(folder)
-    planner.set_up_planner(tensors, metadata)
-    reader.set_up_storage_reader(metadata, False)
-    with torch.no_grad():
-        reader.read_data(planner.create_local_plan(), planner).wait()
+    try:
+        metadata = _read_metadata(folder / ".metadata")
+        planner.set_up_planner(tensors, metadata)
+        reader.set_up_storage_reader(metadata, False)
+        with torch.no_grad():
+            reader.read_data(planner.create_local_plan(), planner).wait()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise Refused(
+            f"the shards in {folder} are not loaded: {str(error) or type(error).__name__}"
+        ) from error
 
 
 def _read_metadata(path: Path) -> Metadata:
-    try:
-        with path.open("rb") as file:
-            metadata: Metadata = _MetadataUnpickler(file).load()
-    except pickle.UnpicklingError as error:
-        raise Refused(f"{path} is not loaded: {error}") from None
+    with path.open("rb") as file:
+        metadata: Metadata = _MetadataUnpickler(file).load()
     for key, stored in metadata.state_dict_metadata.items():
         # torch reads tensors with weights_only=True, but anything else without.
         if not isinstance(stored, TensorStorageMetadata):
-            raise Refused(f"{path} is not loaded: {key} is no tensor")
+            raise ValueError(f"{key} is no tensor")
+    for name in {it.relative_path for it in metadata.storage_data.values()}:
+        if Path(name).name != name:
+            raise ValueError(f"their index names {name}, which is outside that folder")
     return metadata
 
 
