@@ -50,7 +50,8 @@ class Member:
         stack: Sequence[tuple[bytes, int]],
         /,
     ) -> bool: ...
-    def make_team(self, handle: int, /) -> Team | None: ...
+    ended_world: GroupId
+    def make_team(self, handle: int, connect: Callable[[], int], /) -> Team | None: ...
     def note(self, event: str, text: bytes, details: str, /) -> None: ...
     def note_exit_call(self) -> None: ...
     def show_data_wait(self, worker: int, sample: int, /) -> None: ...
@@ -79,13 +80,15 @@ class PlanKind(Enum):
     RAN_OUT = 2
     STOP = 3
     SIGNALLED = 4
-    DIVERGED = 5
+    PAUSED = 5
+    DIVERGED = 6
 
 class Fault(Enum):
     NONE = 0
     FAILED = 1
     FEWER_PASSES = 2
     FEWER_UPDATES = 3
+    RETRACTED = 4
 
 class Reaction(Enum):
     GO_ON = 0
@@ -109,14 +112,29 @@ class Skips:
 class Team:
     rank: int
     size: int
+    ranks_per_host: int
+    pause_is_asked: bool
+    messages: int
     def exchange(self, call: JobCall, data: bytes, /) -> list[bytes]: ...
+    def pass_to(self, call: JobCall, data: bytes, hosts: Sequence[int], /) -> list[bytes]: ...
+    def all_object(self, objects: bool, /) -> bool: ...
     def meet(
-        self, call: JobCall, history: int, batches: int, has_filler: bool, stops: bool, signal: int, /
+        self,
+        call: JobCall,
+        history: int,
+        batches: int,
+        has_filler: bool,
+        stops: bool,
+        signal: int,
+        can_pause: bool,
+        /,
     ) -> Plan | None: ...
 
 class Transaction:
     def __init__(self, team: Team, /) -> None: ...
     def begin(self) -> None: ...
+    def look_ahead(self, promises: bool, retracts: bool, history: int, /) -> None: ...
+    def all_promise(self) -> bool: ...
     def agree(self, updates: int, optimizers: int, block_ended: bool, /) -> bool: ...
     def lost(self) -> bool: ...
     def fail(self, own_fault: bool, /) -> None: ...
@@ -150,12 +168,21 @@ class ByteRuns:
 
 class Shelf:
     descriptor: int
+    far_descriptor: int
+    def __init__(self, team: Team, /) -> None: ...
     def put(
-        self, point: int, step_count: int, at_vote: bool, strings: tuple[bytes, ...], buffers: ByteRuns, /
+        self,
+        point: int,
+        step_count: int,
+        at_vote: bool,
+        strings: tuple[bytes, ...],
+        buffers: ByteRuns,
+        own_part_changed: bool,
+        /,
     ) -> None: ...
 
 def read_shelves(
-    descriptors: Sequence[int], step_count: int, /
+    shelves: Sequence[tuple[int, int | None]], step_count: int, /
 ) -> tuple[int, list[list[list[bytes] | None]]] | None: ...
 def make_resident(address: int, size: int, /) -> None: ...
 def join_circle(member: Member, in_group: bool, /) -> int: ...

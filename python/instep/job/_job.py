@@ -150,13 +150,17 @@ class Job:
         return job.custody.save(file)
 
     def _agree_on(self, settings: dict[str, object]) -> None:
-        own = json.dumps(settings).encode()
-        ranks = list(map(json.loads, self._progress.link.team.exchange(JobCall.START, own)))
+        link = self._progress.link
+        ranks = list(map(json.loads, link.team.exchange(JobCall.START, json.dumps(settings).encode())))
         for rank, theirs in enumerate(ranks):
-            for name, value in ranks[0].items():
-                if theirs[name] != value:
+            for name in ranks[0]:
+                # Each host may have a folder of its own.
+                by_host = name == "checkpoint_dir" and ranks[0][name] and theirs[name]
+                first = rank - rank % link.ranks_per_host if by_host else 0
+                if theirs[name] != ranks[first][name]:
                     raise Refused(
-                        f"the ranks' Jobs differ: {name} is {value} on rank 0, {theirs[name]} on rank {rank}"
+                        f"the ranks' Jobs differ: {name} is {ranks[first][name]} on rank {first}, "
+                        f"{theirs[name]} on rank {rank}"
                     )
 
     def _agreed_id(self) -> str:

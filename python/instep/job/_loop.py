@@ -105,18 +105,26 @@ class Batches:
         return -(-batches // (self._accumulate or 1))
 
     def _run(self, supply: "_Supply") -> Iterator[Any]:
-        job, call = self._job, JobCall.FIRST_BATCH
+        job, call, promised = self._job, JobCall.FIRST_BATCH, False
+        steps = self._steps(self._shares(self._deal())[0]) if job.link.spans_hosts else 0
         while True:
             job.batch_index = supply.place.batch_index
             if job.custody:
                 job.custody.before_point(supply.place, fetches=supply.own is None)
             if not (job.wants_to_stop or job.signal):
                 supply.fetch()
-            plan = job.meet(call, supply.own.length if supply.own else 0, supply.filler is not None)
+            unmet = promised and job.goes_on_unmet(has_batch=supply.own is not None)
+            length = supply.own.length if supply.own else 0
+            plan = None if unmet else job.meet(call, length, supply.filler is not None)
             if plan is not None and plan.kind != PlanKind.UNEVEN:
                 return
             call, turn = JobCall.BATCH, Turn(job)
-            batches = supply.give() if plan is None else _give_unevenly(job, plan, supply, turn)
+            if unmet and not length:
+                batches = _give_against_promise(job, supply, turn)
+            else:
+                batches = supply.give() if plan is None else _give_unevenly(job, plan, supply, turn)
+            if steps > 0:
+                turn.expects_more = self._steps(supply.place.taken) + 1 < steps
             item = batches[0] if self._accumulate is None else Accumulated(batches, turn)
             turn.length, turn.ran_out = len(batches), supply.ran_out
             del batches
@@ -140,6 +148,7 @@ class Batches:
                     "job.evaluate; for two loaders at once, job.batches(zip(a, b))"
                 )
             _take_back(job, supply, turn)
+            promised = turn.promised
 
 
 class _Supply:
@@ -203,6 +212,17 @@ def _take_back(job: Progress, supply: _Supply, turn: Turn) -> None:
         if job.custody:
             job.custody.recorder.refresh()
     supply.finish(turn)
+
+
+def _give_against_promise(job: Progress, supply: _Supply, turn: Turn) -> list[Any]:
+    """Other ranks have gone on, so this one must run a step too. A signal can wait until after it."""
+    if not job.wants_to_stop:
+        supply.fetch()
+    if supply.own is not None:
+        return supply.give()
+    assert supply.filler is not None
+    turn.filler = turn.retracts = True
+    return supply.filler.as_filler(supply.filler.length)
 
 
 def _give_unevenly(job: Progress, plan: Plan, supply: _Supply, turn: Turn) -> list[Any]:

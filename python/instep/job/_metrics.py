@@ -28,15 +28,18 @@ def as_number(name: str, value: Any) -> Number:
 class Metrics:
     def __init__(self) -> None:
         self.totals: dict[str, tuple[Number, Number]] = {}  # of weighted values, and of weights
+        self.changes = 0
 
     def add(self, records: Records) -> None:
         for weight, values in records:
+            self.changes += 1
             for name, value in values.items():
                 total, weights = self.totals.get(name, (0.0, 0.0))
                 self.totals[name] = total + value * weight, weights + weight
 
     def take(self) -> dict[str, tuple[float, float]]:
         totals, self.totals = self.totals, {}
+        self.changes += 1
         return {name: (float(total), float(weights)) for name, (total, weights) in totals.items()}
 
 

@@ -31,6 +31,8 @@ class Progress:
     sample_before_once: int | None = None
     frozen = False  # the donor has begun, and no update may
 
+    can_pause = False  # for a new host
+
     def __init__(
         self, state: State, link: Link, skip_on: tuple[type[Exception], ...], max_skips: int
     ) -> None:
@@ -99,8 +101,14 @@ class Progress:
 
     def meet(self, call: JobCall, batches: int, has_filler: bool = False) -> Plan | None:
         """A resume point. None means that every rank has something to go on with."""
-        plan = self.link.team.meet(call, self.history, batches, has_filler, self.wants_to_stop, self.signal)
+        plan = self.link.team.meet(
+            call, self.history, batches, has_filler, self.wants_to_stop, self.signal, self.can_pause
+        )
         if plan is not None:
+            if plan.kind == PlanKind.PAUSED and self.custody:
+                self.custody.pause()
+                self.can_pause = False
+                return self.meet(call, batches, has_filler)
             if plan.kind == PlanKind.SIGNALLED and self.custody:
                 self.custody.save_and_exit(plan.signal)
             if plan.kind == PlanKind.DIVERGED:
@@ -113,5 +121,29 @@ class Progress:
         for ddp in self.state.ddps:
             _torch.reorder_buckets(ddp)
         if self.custody:
-            self.custody.after_point()
+            self.custody.after_point(met=True)
         return plan
+
+    def can_promise(self) -> bool:
+        """Whether this rank has no need of a meeting at the next resume point, as far as it knows.
+
+        A promise that is broken costs a lost step, so it is given only where steps can be undone.
+        """
+        return not (
+            self.wants_to_stop
+            or self.signal
+            or (self.can_pause and self.link.team.pause_is_asked)
+            or (self.custody and self.custody.save_is_due)
+            or self.state.sharded_by
+            or any(map(_torch.has_stateful_hook, self.state.ddps))
+        )
+
+    def goes_on_unmet(self, *, has_batch: bool) -> bool:
+        """A resume point for which all ranks have promised. They meet only if none has a batch after all."""
+        if self.link.team.all_object(not has_batch):
+            return False
+        for ddp in self.state.ddps:
+            _torch.reorder_buckets(ddp)
+        if self.custody:
+            self.custody.after_point(met=False)
+        return True

@@ -33,6 +33,10 @@ class Turn:
     lost = False
     dropped = False
     accumulating = False  # DDP's sync is off because of `accumulate=`
+    # Across hosts, where a step's votes can stand in for the meeting after it.
+    expects_more = False  # by its length, this rank's iterable has another batch
+    promised = False  # all ranks have voted that they will go on
+    retracts = False  # this rank has broken that promise, so the step must not count
 
     def __init__(self, job: Progress) -> None:
         self.job = job
@@ -231,14 +235,20 @@ class Step:
         digest = hash((*self._updates, *job.state.shared_rates())) if self._updates else 0
         if job.custody:
             job.custody.recorder.at_vote(self._turn, self._records)
+        turn, transaction = self._turn, job.link.transaction
+        if spans_hosts := job.link.spans_hosts:
+            promises = turn.expects_more and not turn.real and job.can_promise()
+            transaction.look_ahead(promises, turn.retracts, job.history % 2**64)
         job.deciding = True
         try:
-            if not job.link.transaction.agree(len(self._updates), digest % 2**64, block_ended):
+            if not transaction.agree(len(self._updates), digest % 2**64, block_ended):
                 raise Lost
             self._allow_updates()
         finally:
             job.deciding = False
         self._agreed = True
+        if spans_hosts:
+            turn.promised = transaction.all_promise()
 
     def _commit(self, *, finished: bool) -> None:
         job, turn = self._job, self._turn
@@ -322,9 +332,10 @@ class Step:
     def _conclude(self, fault: Fault, cause: str) -> None:
         job, turn = self._job, self._turn
         _recovery.reset_models(job)
-        turn.lost, turn.dropped = True, fault != Fault.NONE
+        turn.lost, turn.dropped = True, fault not in (Fault.NONE, Fault.RETRACTED)
         job.link.broken_by = ""
-        _recovery.account_for(job, fault, cause, self.filler)
+        if fault != Fault.RETRACTED:
+            _recovery.account_for(job, fault, cause, self.filler)
 
 
 def _missing(what: str, instruction: str) -> str:

@@ -28,6 +28,10 @@ def show_tensor_layout() -> None:
     _core.learn_tensor_layout(torch._C.TensorBase, sample, sample._cdata)
 
 
+def part_of_store(prefix: str) -> Any:
+    return c10d.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 

@@ -1,6 +1,7 @@
 """A Job's whole state as one value. A donor's copy and a file on disk both hold this."""
 
 import dataclasses
+import os
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import torch
 from instep.job import _random
 from instep.job._copies import put_back
 from instep.job._state import State
+from instep.rank import _boot
 from instep.resuming import _entries, _plain, _resizing
 from instep.resuming._place import LoopStart
 from instep.resuming._records import Recorder
@@ -31,12 +33,24 @@ class Identity:
     config: dict[Any, Any] | None
     first_random: str  # a digest of all ranks' torch generators when the Job was made
     first_of_rank_0: str  # the same of one, for any number of ranks
-    generation: int = 0  # counts resumptions
+    generation: int = 0  # rises with each resumption
+    launch: tuple[str, int] = ("", 0)  # across hosts: the run, and its generation of ranks
+
+    def count_generation(self, resumed: Checkpoint | None) -> None:
+        """Across hosts it rises as the run's does, and so passes a cut-off host's that nobody has seen."""
+        facts: dict[str, Any] = resumed["job"] if resumed else {"generation": -1}
+        run, number = (
+            os.environ.get(_boot.RUN_VARIABLE, ""),
+            int(os.environ.get(_boot.GENERATION_VARIABLE, 0)),
+        )
+        its_run, its_number = facts.get("launch", ("", 0))
+        passed = number - its_number if its_run == run and its_number < number else number
+        self.generation, self.launch = facts["generation"] + max(passed, 1), (run if number else "", number)
 
     def go_on_from(self, checkpoint: Checkpoint, ranks: int) -> bool:
         """Returns whether this launch made the Job in another random state than the first."""
         facts, own = checkpoint["job"], (self.first_random, self.first_of_rank_0)
-        self.id, self.generation = facts["id"], facts["generation"] + 1
+        self.id = facts["id"]
         if len(checkpoint["ranks"]) == ranks:
             self.first_random = facts["first_random"]
         self.first_of_rank_0 = facts.get("first_of_rank_0", self.first_of_rank_0)

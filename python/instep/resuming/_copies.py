@@ -26,13 +26,15 @@ _given: dict[bytes, int] = {}
 def give(custody: "Custody", checkpoint: Checkpoint, reach: int) -> bool:
     member, size = custody.member, size_of(checkpoint)
     others = sum(other for key, other in _given.items() if key != custody.key)
-    has_room = others < _MOST_FOR_EARLIER_JOBS and size + _SPARE_BYTES < _free_bytes()
-    if member and os.environ.get(_boot.COPIES_VARIABLE) and has_room:
-        _given[custody.key] = size
-        path = custody.saver.folder.path / _folder.file_for(checkpoint["job"]["step"])
+    if (
+        member
+        and os.environ.get(_boot.COPIES_VARIABLE)
+        and others < _MOST_FOR_EARLIER_JOBS
+        and has_room(size)
+    ):
         with contextlib.suppress(OSError), os.fdopen(os.memfd_create("instep-copy"), "w+b") as memory:
             _folder.dump(checkpoint, memory)
-            _core.deposit(member, custody.key, os.fsencode(path), reach, memory.fileno())
+            deposit(custody, checkpoint, reach, memory.fileno())
             return True
     custody.saver.wait()
     if not custody.saver.write(checkpoint):
@@ -40,6 +42,18 @@ def give(custody: "Custody", checkpoint: Checkpoint, reach: int) -> bool:
     if member:
         _core.deposit(member, custody.key, b"", reach, -1)
     return True
+
+
+def deposit(custody: "Custody", checkpoint: Checkpoint, reach: int, memory: int) -> None:
+    """`memory` holds the checkpoint."""
+    assert custody.member is not None
+    _given[custody.key] = os.fstat(memory).st_size
+    path = custody.saver.folder.path / _folder.file_for_copy(checkpoint)
+    _core.deposit(custody.member, custody.key, os.fsencode(path), reach, memory)
+
+
+def has_room(size: int) -> bool:
+    return size + _SPARE_BYTES < _free_bytes()
 
 
 def _free_bytes() -> int:

@@ -1,5 +1,6 @@
 """Looks after one Job's state: restores it, and saves or seals it at the right moments."""
 
+import contextlib
 import hashlib
 import os
 import shlex
@@ -15,7 +16,7 @@ from instep._core import JobCall, Refused
 from instep.job import _checks, _parcels, _random
 from instep.job._team import tell
 from instep.rank import _boot
-from instep.resuming import _checkpoint, _copies, _donor, _entries, _folder, _restoring, _signals
+from instep.resuming import _checkpoint, _copies, _donor, _entries, _folder, _hosts, _restoring, _signals
 from instep.resuming._bookmark import Bookmark
 from instep.resuming._checkpoint import Checkpoint, Identity
 from instep.resuming._place import Place
@@ -68,7 +69,12 @@ class Custody:
             folder / settings.name if folder else in_run / str(self._number), settings
         )
         _donor.wait_for_saves_to(self.saver.folder.path)  # an earlier Job's of the same name
-        self._writes = self.has_checkpoint_dir and job.link.rank == 0
+        link = job.link
+        self._keepers = list(range(link.size // link.ranks_per_host))
+        if link.spans_hosts and self.has_checkpoint_dir:
+            self._keepers = _hosts.keepers_of(link, self.saver.folder.path)
+        self._keeps_folder = link.place == 0 and self._keepers[link.host] == link.host
+        self._writes = self.has_checkpoint_dir and self._keeps_folder
         self.recorder = Recorder(job)
         if self.recorder.buffers.size > _MANY_BUFFER_BYTES:
             job.warn_once(
@@ -81,16 +87,19 @@ class Custody:
             f"{os.environ.get(_boot.RUN_VARIABLE)} {circle} {self._number}" if member else uuid.uuid4().hex
         )
         generators = job.link.team.exchange(JobCall.START, _random.capture(job.state.device).cpu)
-        first_random = (hashlib.sha256(it).hexdigest()[:16] for it in (b"".join(generators), generators[0]))
+        of_all, of_first = (
+            hashlib.sha256(it).hexdigest()[:16] for it in (b"".join(generators), generators[0])
+        )
         job_id = hashlib.sha256(os.fsencode(origin)).hexdigest()[:16]
         # A config such as `vars(arguments)` may hold the rank.
         config = _parcels.unpack(
             job.link.team.exchange(JobCall.START, _parcels.pack(settings.config))[0], torch.device("cpu")
         )
-        self.identity = Identity(job_id, settings.name, config, *first_random)
+        self.identity = Identity(job_id, settings.name, config, of_all, of_first)
         self.sealed_step = 0  # a copy or a checkpoint has all up to here
         self._final: tuple[int, bool] | None = None  # what was last sealed, or read from a checkpoint
         self._restore(*(_core.open_job(member, self.key, os.fsencode(self.advice)) if member else (0, -1)))
+        job.can_pause = in_group and member is not None
         _signals.install()
 
     @property
@@ -124,19 +133,28 @@ class Custody:
     def signal(self) -> int:
         return _signals.received
 
+    @property
+    def _gives(self) -> bool:
+        """Where all ranks could, the last of each host gives its supervisor a copy."""
+        return self.job.link.place == self.job.link.ranks_per_host - 1
+
     def before_point(self, place: Place, *, fetches: bool = True) -> None:
         self.at_rest = self.job.updating = False
         self.recorder.at_point(place, fetches=fetches)
 
-    def after_point(self) -> None:
-        """All ranks have reached it, and go on."""
+    @property
+    def save_is_due(self) -> bool:
+        return self._writes and self.saver.is_due()
+
+    def after_point(self, *, met: bool) -> None:
+        """All ranks go on. If they have `met`, all have reached it, and this host has their records."""
         if self._drops_copy and self.member and self.job.step_count != self.sealed_step:
             # Every rank could now give a newer one.
             self._drops_copy = False
             _core.deposit(self.member, self.key, b"", 0, -1)
         if not self._replicas_compared and self.job.step_count != self.sealed_step:
             self._compare_replicas()
-        if self._writes and self.saver.is_due() and self.job.step_count != self.saver.saved[0]:
+        if met and self._writes and self.saver.is_due() and self.job.step_count != self.saver.saved[0]:
             self._start_saving(self.assemble(or_refuse=True))
 
     def _compare_replicas(self) -> None:
@@ -146,7 +164,7 @@ class Custody:
         own = b"%d" % _checks.digest_of(job.state.trained_outside_ddp())
         if len(set(job.link.team.exchange(JobCall.SAVE, own))) > 1:
             text = "the ranks train different parameters, so no rank holds the whole state"
-            job.custody = None
+            job.custody, job.can_pause = None, False
             _donor.note_sealed(self)
             if self.has_checkpoint_dir:
                 raise Refused(f"this Job cannot have a checkpoint_dir: {text}")
@@ -183,8 +201,11 @@ class Custody:
             self.saver.wait()
             if self.saver.saved != (job.step_count, finished):
                 self._start_saving(self.assemble(finished=finished, or_refuse=True))
-        last = job.link.rank == job.link.size - 1
-        if last and _donor.keeps_copies(self.member) and (checkpoint := self.assemble(finished=finished)):
+        if (
+            self._gives
+            and _donor.keeps_copies(self.member)
+            and (checkpoint := self.assemble(finished=finished))
+        ):
             _copies.give(self, checkpoint, _donor.reach_if_only(self))
         job.link.team.exchange(JobCall.SAVE, b"")
         _donor.note_sealed(self)
@@ -193,7 +214,7 @@ class Custody:
         job = self.job
         self.recorder.as_it_stands()
         job.link.team.exchange(JobCall.SAVE, b"")
-        if job.link.rank == 0:
+        if self._writes:
             self._start_saving(self.assemble(finished=self.at_rest, asked_for=True, or_refuse=True), file)
             if file:
                 self.saver.wait()  # a restart would not come this way again
@@ -203,16 +224,37 @@ class Custody:
 
     def save_and_exit(self, signal: int) -> NoReturn:
         job, saved = self.job, b""
-        if job.link.rank == 0 and job.step_count:
+        if self._keeps_folder and job.step_count:
             self.saver.wait()
             if (checkpoint := self.assemble()) and self.saver.write(checkpoint):
                 saved = b"saved"
                 tell("saved", f"stopped after step {job.step_count}. {self.advice}".replace("\n", " "))
-        if job.link.team.exchange(JobCall.SAVE, saved)[0]:
-            if self.member and job.link.rank == 0:
+        if job.link.team.exchange(JobCall.SAVE, saved)[
+            self._keepers[job.link.host] * job.link.ranks_per_host
+        ]:
+            if self.member and job.link.place == 0:
                 _core.deposit(self.member, self.key, b"", 0, -1)
             _donor.note_sealed(self)
         _signals.exit_by(signal)
+
+    def pause(self) -> None:
+        """All ranks exit, so that a new host can be taken in. It returns if that would lose steps."""
+        job = self.job
+        if job.step_count != self.sealed_step:
+            if not any(job.link.team.exchange(JobCall.SAVE, b"kept" if self._keep_for_pause() else b"")):
+                job.warn_once("a new host cannot be taken in now, since the Job's state could not be kept")
+                return
+            _donor.note_sealed(self)
+        _donor.give_the_rest()
+        # A supervisor that hears of the pause may stop its ranks.
+        job.link.team.exchange(JobCall.SAVE, b"")
+        assert self.member is not None
+        self.member.note_pause()
+        raise SystemExit(0)
+
+    def _keep_for_pause(self) -> bool:
+        checkpoint = self.assemble() if self._gives else None
+        return checkpoint is not None and _copies.give(self, checkpoint, _donor.reach_if_only(self))
 
     def save_at_exit(self) -> None:
         self.saver.wait()
@@ -239,37 +281,52 @@ class Custody:
     def _load(self, checkpoint: Checkpoint, path: Path | None) -> None:
         _checkpoint.load_large_state(self.job, checkpoint)
 
+    def _find_state(self, copy: int) -> _restoring.Found | None:
+        job, folder, locks = self.job, self.saver.folder, self.has_checkpoint_dir
+        if job.link.spans_hosts:
+            return _hosts.find_state(job, self.identity, folder, copy, self._keepers, locks=locks)
+        return _restoring.find_state(job, self.identity, folder, copy, locks=locks)
+
     def _restore(self, reached_last: int, copy: int) -> None:
-        job, identity = self.job, self.identity
-        try:
-            found = _restoring.find_state(
-                job, identity, self.saver.folder, copy, locks=self.has_checkpoint_dir
-            )
-            large = copy >= 0 and os.fstat(copy).st_size > _copies.KEPT_BYTES
-        finally:
+        job = self.job
+        with contextlib.ExitStack() as descriptors:
             if copy >= 0:
-                os.close(copy)
-        if found:
-            checkpoint, path = found
-            facts = checkpoint["job"]
-            self._load(checkpoint, path)
-            job.refresh()
-            self.recorder.refresh()
-            self.bookmark.aim_at(checkpoint)
-            differs = identity.go_on_from(checkpoint, job.link.size)
-            if job.link.rank == 0:
-                _announce(facts, path, job.link.size, len(checkpoint["ranks"]), differs=differs)
-            self.resumed, self.sealed_step = True, job.step_count
-            self.saver.saved = (job.step_count, facts["finished"]) if path else (0, False)
-            self._final = self.saver.saved
-            if path is None:
-                self.saver.count_from_newest()
-            self._drops_copy = large and job.link.rank == 0 and job.link.size > 1
-        lost = _donor.count_steps(self, job.step_count, reached_last)
-        if found and found[1] and self.member and job.link.rank == 0:
-            _core.deposit(self.member, self.key, b"", _donor.reach(), -1)
+                descriptors.callback(os.close, copy)
+            found = self._find_state(copy)
+            if found and found.received >= 0:
+                descriptors.callback(os.close, copy := found.received)
+            if found:
+                self._go_on_from(found)
+                large = copy >= 0 and os.fstat(copy).st_size > _copies.KEPT_BYTES
+                self._drops_copy = large and job.link.place == 0 and job.link.size > 1
+            self.identity.count_generation(found.checkpoint if found else None)
+            if job.link.spans_hosts:  # a new host's supervisor knows of no earlier attempt
+                reached_last = max(map(int, job.link.team.exchange(JobCall.START, b"%d" % reached_last)))
+            lost = _donor.count_steps(self, job.step_count, reached_last)
+            if found and self.member and job.link.place == 0:
+                if found.path:
+                    _core.deposit(self.member, self.key, b"", _donor.reach(), -1)
+                elif found.received >= 0:
+                    # No rank gives a state without new steps, and its source may be the next host to go.
+                    _copies.deposit(self, found.checkpoint, _donor.reach(), found.received)
         if lost:
             self._note_lost(lost)
+
+    def _go_on_from(self, found: _restoring.Found) -> None:
+        job, identity, checkpoint, path = self.job, self.identity, found.checkpoint, found.path
+        facts = checkpoint["job"]
+        self._load(checkpoint, path)
+        job.refresh()
+        self.recorder.refresh()
+        self.bookmark.aim_at(checkpoint)
+        differs = identity.go_on_from(checkpoint, job.link.size)
+        if job.link.place == 0:
+            _announce(facts, path, job.link.size, len(checkpoint["ranks"]), differs=differs)
+        self.resumed, self.sealed_step = True, job.step_count
+        self.saver.saved = (job.step_count, facts["finished"]) if path else (0, False)
+        self._final = self.saver.saved if found.is_saved else (0, False)
+        if path is None:
+            self.saver.count_from_newest()
 
     def _note_lost(self, steps: int) -> None:
         if self.job.link.rank == 0:

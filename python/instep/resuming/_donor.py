@@ -131,6 +131,12 @@ def is_signalled() -> bool:
     return _own.signalled
 
 
+def give_the_rest() -> None:
+    """All ranks call it before they exit for a pause."""
+    if _own.unsealed:
+        _hand_over(OfferStage.INTERRUPTED)
+
+
 def _at_exit(failed: bool) -> None:
     _own.main_has_left = True
     try:

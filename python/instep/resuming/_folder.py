@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import shutil
+import time
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,11 +16,14 @@ import torch
 
 from instep._core import Refused
 from instep.job._team import tell
+from instep.rank._boot import GENERATION_VARIABLE
 from instep.resuming._checkpoint import FORMAT, RESIZED_FORMAT, SHARDED_FORMAT, Checkpoint
 from instep.resuming._manifest import require_form
 
-STEP_FILE = re.compile(r"step-(\d+)\.pt")
+STEP_FILE = re.compile(r"step-(\d+)(?:\.g\d+\.p\d+)?\.pt")
 UNFINISHED = ".unfinished"
+# Another host may still be writing a file that has changed since.
+_SECONDS_UNTIL_LEFT_OVER = 600
 
 # A process that closed any descriptor of a lock's file would lose the lock.
 _locks: dict[Path, int] = {}
@@ -29,8 +33,24 @@ class Damaged(Exception):
     """The message says how."""
 
 
+class AllDamaged(Refused):
+    """A folder has checkpoints, but none that is whole."""
+
+
 def file_for(step: int) -> str:
     return f"step-{step:08d}.pt"
+
+
+def file_for_copy(checkpoint: Checkpoint) -> str:
+    """A host that is cut off may write its copy late, and must not replace a later generation's file."""
+    facts = checkpoint["job"]
+    plain = file_for(facts["step"])
+    return f"{plain[:-3]}.g{facts['generation']}.p{facts['point']}.pt" if _has_other_hosts() else plain
+
+
+def _has_other_hosts() -> bool:
+    """Now, or in an earlier generation."""
+    return GENERATION_VARIABLE in os.environ
 
 
 def require_name(what: str, name: object) -> str:
@@ -117,6 +137,8 @@ class Folder:
             pass  # some cluster file systems have no locks
         _locks[real] = lock
         for leftover in self.path.glob(f".*{UNFINISHED}"):
+            if _has_other_hosts() and _may_be_in_flight(leftover):
+                continue
             if leftover.is_dir():
                 shutil.rmtree(leftover, ignore_errors=True)
             else:
@@ -141,7 +163,9 @@ class Folder:
                 self.verify(path, checkpoint)
                 return path, checkpoint
         if steps and other is None:
-            raise Refused(f"every checkpoint in {self.path} is damaged; to start afresh, move them elsewhere")
+            raise AllDamaged(
+                f"every checkpoint in {self.path} is damaged; to start afresh, move them elsewhere"
+            )
         return None
 
     def verify(self, path: Path, checkpoint: Checkpoint) -> None:
@@ -163,13 +187,32 @@ class Folder:
         """Older ones go only when this one is safe."""
         path = self.path / file_for(checkpoint["job"]["step"])
         self.path.mkdir(parents=True, exist_ok=True)
-        _replace(path, lambda unfinished: _write_new(checkpoint, unfinished))
+        _replace(
+            path,
+            lambda unfinished: _write_new(checkpoint, unfinished),
+            unless=lambda: _has_other_hosts() and _is_of_later_generation(path, checkpoint),
+        )
         if name is not None:
             _replace(self.path / name, lambda unfinished: duplicate(path, unfinished))
         self._sound = [*(it for it in self._sound if it != path), path]
         while len(self._sound) > self._keep:
             self._sound.pop(0).unlink(missing_ok=True)
         return path
+
+
+def _may_be_in_flight(unfinished: Path) -> bool:
+    try:
+        return time.time() - unfinished.stat().st_mtime < _SECONDS_UNTIL_LEFT_OVER
+    except OSError:
+        return True
+
+
+def _is_of_later_generation(path: Path, than: Checkpoint) -> bool:
+    try:
+        facts = read(path)["job"]
+    except (Damaged, Refused, OSError):
+        return False
+    return bool(facts["generation"] > than["job"]["generation"])
 
 
 def _write_new(checkpoint: Checkpoint, path: Path) -> None:
@@ -184,12 +227,13 @@ def duplicate(source: Path, path: Path) -> None:
         shutil.copyfile(source, path)
 
 
-def _replace(path: Path, make: Callable[[Path], None]) -> None:
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}{UNFINISHED}")
+def _replace(path: Path, make: Callable[[Path], None], unless: Callable[[], bool] = lambda: False) -> None:
+    unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}{UNFINISHED}")
     try:
         make(unfinished)
         sync(unfinished)
-        unfinished.replace(path)
+        if not unless():
+            unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
     sync_folder(path.parent)

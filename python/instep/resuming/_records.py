@@ -36,7 +36,8 @@ _forward_sync_of = operator.attrgetter("require_forward_param_sync")
 class Recorder:
     def __init__(self, job: "Progress") -> None:
         self._job = job
-        self._shelf = Shelf()
+        self._shelf = Shelf(job.link.team)
+        self._own_at_vote = (0, False)
         self.point = 0
         self.step_count = -1  # at that point
         self.place = Place()
@@ -47,16 +48,27 @@ class Recorder:
         self._file = io.BytesIO()
         self._pickler = pickle.Pickler(self._file, pickle.HIGHEST_PROTOCOL)
         self._pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
-        # Every rank holds every shelf open, so that each outlives its owner.
-        self._shelves: list[int] = []
-        weakref.finalize(self, _close_all, self._shelves).atexit = False
-        own = b"/proc/%d/fd/%d" % (os.getpid(), self._shelf.descriptor)
-        for rank, path in enumerate(job.link.team.exchange(JobCall.START, own)):
+        self._open: list[int] = []
+        weakref.finalize(self, _close_all, self._open).atexit = False
+        link = job.link
+        near = self._open_on_this_host(self._shelf.descriptor)
+        far = self._open_on_this_host(self._shelf.far_descriptor) if link.spans_hosts else []
+        self._shelves = [
+            (near[place], None) if host == link.host else (far[place], host)
+            for host, place in (divmod(rank, link.ranks_per_host) for rank in range(link.size))
+        ]
+        self.refresh()
+
+    def _open_on_this_host(self, own: int) -> list[int]:
+        """Every rank holds every shelf of its host open, so that each outlives its owner."""
+        link = self._job.link
+        paths = link.team.exchange(JobCall.START, b"/proc/%d/fd/%d" % (os.getpid(), own))
+        for rank in range(link.rank - link.place, link.rank - link.place + link.ranks_per_host):
             try:
-                self._shelves.append(os.open(path, os.O_RDONLY))
+                self._open.append(os.open(paths[rank], os.O_RDONLY))
             except (FileNotFoundError, ProcessLookupError):
                 raise dist.DistBackendError(f"{ECHO_PREFIX}rank {rank} has ended") from None
-        self.refresh()
+        return self._open[-link.ranks_per_host :]
 
     def refresh(self) -> None:
         state = self._job.state
@@ -88,6 +100,7 @@ class Recorder:
         self._next_place = self.place.after(turn.length, filler=turn.filler, ran_out=turn.ran_out)
         recorded = () if turn.filler else records
         own = tuple(self._next_place), job.metrics.totals, recorded, job.wants_to_stop, turn.real
+        self._own_at_vote = job.metrics.changes + len(recorded), job.wants_to_stop
         self._put(self.point, True, b"", own, self._moving_parts())
 
     def _moving_parts(self) -> tuple[bytes, ...]:
@@ -118,7 +131,9 @@ class Recorder:
         dicts = self._dumps({name: dict(it) for name, it in self._dicts}) if self._dicts else b""
         buffers = self.buffers.gather()
         parts = shared, self._dumps(own), self.loop_start, dicts, *moving, self.buffers.layout
-        self._shelf.put(point, self._job.step_count, at_vote, parts, buffers)
+        job = self._job
+        own_changed = self._own_at_vote != (job.metrics.changes, job.wants_to_stop)
+        self._shelf.put(point, job.step_count, at_vote, parts, buffers, own_changed)
 
     def _dumps(self, value: object) -> bytes:
         self._file.seek(0)
@@ -135,6 +150,9 @@ class Recorder:
         point, ranks = found[0], [_RankRecords(*three) for three in found[1]]
         reached = [(pickle.loads(it.now[_SHARED]), it) for it in ranks if it.now]
         shared, witness = min(reached, key=lambda pair: pair[0][0][-1])  # a real point before a stand-in
+        if self._job.link.spans_hosts:
+            # A rank of another host may have sent nothing since its vote because nothing has changed.
+            witness = next((it for its, it in reached if not its[0][-1] and it.is_as_at_vote), witness)
         own = [_own_of(rank, ranks, witness) for rank in range(len(ranks))]
         position, small, settings, forward_sync = shared
         position = (*position[:-1], any(its[0][-1] for its, _ in reached))
@@ -161,6 +179,10 @@ class _RankRecords:
     def latest(self) -> list[bytes]:
         return self.now or self.vote or []
 
+    @property
+    def is_as_at_vote(self) -> bool:
+        return self.vote is not None and self.latest[_DICTS:_BUFFERS] == self.vote[_DICTS:_BUFFERS]
+
 
 def _own_of(rank: int, ranks: list[_RankRecords], witness: _RankRecords) -> dict[str, Any]:
     records = ranks[rank]
@@ -184,6 +206,7 @@ def _own_of(rank: int, ranks: list[_RankRecords], witness: _RankRecords) -> dict
     loaders, loaders_place, left_open = pickle.loads(parts[_LOADERS]) if parts[_LOADERS] else ({}, None, [])
     return {
         "place": place,
+        "at_point": not cut_short,
         "stops": stops,
         "metrics": metrics.take(),
         "dicts": dicts,

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,9 +19,17 @@ if TYPE_CHECKING:
 _MOST_MISFITS = 6
 
 
+@dataclass(frozen=True)
+class Found:
+    checkpoint: Checkpoint
+    path: Path | None  # unless it was in memory, or came from another host
+    is_saved: bool  # on the disk of every host
+    received: int = -1  # a descriptor of what came from another host, which the caller closes
+
+
 def find_state(
     job: "Progress", identity: Identity, folder: Folder, copy: int, *, locks: bool
-) -> tuple[Checkpoint, Path | None] | None:
+) -> Found | None:
     """Rank 0 chooses between the donor's `copy`, a descriptor or -1, and the folder, which has a path."""
     in_memory = Path(f"/proc/self/fd/{copy}")
     checkpoint = None
@@ -45,7 +54,7 @@ def find_state(
                 f"{path or 'the copy'} is not the same for rank {job.link.rank} as for rank 0"
             )
         checkpoint = _folder.read(path or in_memory)
-    return checkpoint, path
+    return Found(checkpoint, path, is_saved=path is not None)
 
 
 def require_fit(source: str, misfits: list[str]) -> None:
@@ -56,20 +65,32 @@ def require_fit(source: str, misfits: list[str]) -> None:
         )
 
 
-def _choose(
-    job: "Progress", identity: Identity, folder: Folder, copy: Path | None, locks: bool
-) -> tuple[Checkpoint | None, dict[str, str]]:
+def require_state_fits(
+    job: "Progress", identity: Identity, checkpoint: Checkpoint, path: Path | None
+) -> None:
+    # A restart has the same script, so what differs in its config, such as a time, does not matter.
+    config = identity.config if path else checkpoint["job"]["config"]
+    source = f"checkpoint {path}" if path else "the state of the last attempt"
+    require_fit(source, list(_checkpoint.misfits(job, config, checkpoint)))
+
+
+def newest_on_this_host(
+    folder: Folder, copy: Path | None, locks: bool
+) -> tuple[Path | None, Checkpoint | None]:
     try:
         if locks:
             folder.lock()
         from_donor = _folder.read(copy) if copy else None
-        path, checkpoint = folder.newest(from_donor) or (copy, from_donor)
+        return folder.newest(from_donor) or (copy, from_donor)
     except OSError as error:
         raise Refused(f"cannot keep checkpoints in {folder.path}: {error.strerror}") from None
+
+
+def _choose(
+    job: "Progress", identity: Identity, folder: Folder, copy: Path | None, locks: bool
+) -> tuple[Checkpoint | None, dict[str, str]]:
+    path, checkpoint = newest_on_this_host(folder, copy, locks)
     if path is None or checkpoint is None:
         return None, {}
-    # A restart has the same script, so what differs in its config, such as a time, does not matter.
-    config = checkpoint["job"]["config"] if path is copy else identity.config
-    source = "the state of the last attempt" if path is copy else f"checkpoint {path}"
-    require_fit(source, list(_checkpoint.misfits(job, config, checkpoint)))
+    require_state_fits(job, identity, checkpoint, None if path is copy else path)
     return checkpoint, {"path": "" if path is copy else os.fspath(path), "digest": _folder.digest_of(path)}

@@ -25,10 +25,24 @@ py::list exchange(Team& team, Op op, std::string_view data) {
   return list;
 }
 
+py::list pass_to(Team& team, Op op, std::string_view data, const std::vector<int>& hosts) {
+  std::vector<std::string> all;
+  {
+    const py::gil_scoped_release unlocked;
+    all = team.pass(op, data, hosts);
+  }
+  py::list list;
+  for (const std::string& bytes : all) {
+    list.append(py::bytes(bytes));
+  }
+  return list;
+}
+
 // None is the usual case, and the quickest to convert.
 std::optional<Plan> meet(Team& team, Op op, std::int64_t history, std::uint32_t batches, bool has_filler,
-                         bool stops, std::uint8_t signal) {
-  Plan plan = team.meet(op, {static_cast<std::uint64_t>(history), batches, has_filler, stops, signal});
+                         bool stops, std::uint8_t signal, bool can_pause) {
+  Plan plan = team.meet(op, {static_cast<std::uint64_t>(history), batches, has_filler, stops, signal,
+                             can_pause && team.pause_is_asked()});
   return plan.kind == Plan::Kind::even ? std::nullopt : std::optional(std::move(plan));
 }
 
@@ -51,12 +65,14 @@ void bind_enums(py::module_& module) {
       .value("RAN_OUT", Plan::Kind::ran_out)
       .value("STOP", Plan::Kind::stop)
       .value("SIGNALLED", Plan::Kind::signalled)
+      .value("PAUSED", Plan::Kind::paused)
       .value("DIVERGED", Plan::Kind::diverged);
   py::enum_<Fault>(module, "Fault")
       .value("NONE", Fault::none)
       .value("FAILED", Fault::failed)
       .value("FEWER_PASSES", Fault::fewer_passes)
-      .value("FEWER_UPDATES", Fault::fewer_updates);
+      .value("FEWER_UPDATES", Fault::fewer_updates)
+      .value("RETRACTED", Fault::retracted);
   py::enum_<Reaction>(module, "Reaction")
       .value("GO_ON", Reaction::go_on)
       .value("WARN", Reaction::warn)
@@ -93,11 +109,19 @@ void bind_job(py::module_& module) {
       .def(py::init<>())
       .def_property_readonly("rank", &Team::rank)
       .def_property_readonly("size", &Team::size)
+      .def_property_readonly("ranks_per_host", &Team::ranks_per_host)
+      .def_property_readonly("pause_is_asked", &Team::pause_is_asked)
+      .def_property_readonly("messages",
+                             [](const Team& team) { return team.courier() ? team.courier()->messages() : 0; })
       .def("exchange", exchange)
+      .def("pass_to", pass_to)
+      .def("all_object", &Team::all_object, WithoutGil())
       .def("meet", meet, WithoutGil());
   py::class_<Transaction, std::shared_ptr<Transaction>>(module, "Transaction")
       .def(py::init<std::shared_ptr<Team>>())
       .def("begin", &Transaction::begin, WithoutGil())
+      .def("look_ahead", &Transaction::look_ahead)
+      .def("all_promise", &Transaction::all_promise)
       .def("agree", &Transaction::agree, WithoutGil())
       .def("lost", &Transaction::lost)
       .def("fail", &Transaction::fail, WithoutGil())

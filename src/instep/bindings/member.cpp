@@ -33,6 +33,14 @@ bool report(Member& member, journal::Raised::Cause cause, std::string type, std:
                        frames);
 }
 
+std::shared_ptr<rank::Team> make_team(Member& member, std::uintptr_t handle, const py::function& connect) {
+  const py::gil_scoped_release unlocked;
+  return member.make_team(handle, [&] {
+    const py::gil_scoped_acquire locked;
+    return connect().cast<std::uintptr_t>();
+  });
+}
+
 void note(Member& member, std::string event, std::string text, std::string details) {
   member.note({std::move(event), std::move(text), std::move(details)});
 }
@@ -60,12 +68,13 @@ void bind_member(py::module_& module) {
       .def("ask_reuse", &Member::ask_reuse, WithoutGil())
       .def_property_readonly("ranks_per_host", &Member::ranks_per_host)
       .def_property_readonly("earlier_worlds", &Member::earlier_worlds)
+      .def_property_readonly("ended_world", &Member::ended_world)
       .def("note_pause", &Member::note_pause, WithoutGil())
       .def("begin_group", &Member::begin_group, WithoutGil())
       .def("attach", &Member::attach, WithoutGil())
       .def("abandon", &Member::abandon, WithoutGil())
       .def("close", &Member::close, WithoutGil())
-      .def("make_team", &Member::make_team, WithoutGil())
+      .def("make_team", make_team)
       .def("note", note, WithoutGil())
       .def("show_data_wait", &Member::show_data_wait)
       .def("report", report, WithoutGil())

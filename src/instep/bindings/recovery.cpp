@@ -9,6 +9,7 @@
 
 #include "instep/bindings/tensor_slots.hpp"
 #include "instep/os/process.hpp"
+#include "instep/rank/far_records.hpp"
 #include "instep/rank/member.hpp"
 #include "instep/step/shelf.hpp"
 
@@ -22,10 +23,17 @@ using step::Shelf;
 // Most of a record's bytes are the very objects that the last one had, and need no copying.
 class PythonShelf {
  public:
+  explicit PythonShelf(std::shared_ptr<rank::Team> team) {
+    if (team->courier() != nullptr) {
+      far_.emplace(std::move(team));
+    }
+  }
+
   [[nodiscard]] int descriptor() const { return shelf_.descriptor(); }
+  [[nodiscard]] int far_descriptor() const { return far_ ? far_->descriptor() : -1; }
 
   void put(step::Point point, std::uint64_t step_count, bool at_vote, const py::tuple& strings,
-           const ByteRuns& buffers) {
+           const ByteRuns& buffers, bool own_part_changed) {
     py::tuple& last = last_.at(Shelf::place_for(point, at_vote));
     std::uint64_t repeated = 0;
     parts_.clear();
@@ -38,10 +46,14 @@ class PythonShelf {
     buffers.append_to(parts_);
     shelf_.put(point, step_count, at_vote, parts_, repeated);
     last = strings;
+    if (far_) {
+      far_->send(point, step_count, at_vote, parts_, own_part_changed);
+    }
   }
 
  private:
   Shelf shelf_;
+  std::optional<rank::FarRecords> far_;
   std::array<py::tuple, Shelf::kPlaces> last_;
   std::vector<std::string_view> parts_;
 };
@@ -55,9 +67,14 @@ py::object parts_of(const step::OwnRecord& record) {
 }
 
 // For each rank: the parts of its record at the point, at the point before, and at the vote between them.
-py::object read_shelves(const std::vector<int>& descriptors, std::uint64_t step_count) {
+// A shelf is a descriptor and, for a rank of another host, that host.
+py::object read_shelves(const std::vector<std::pair<int, std::optional<int>>>& shelves,
+                        std::uint64_t step_count) {
   std::vector<std::vector<step::OwnRecord>> ranks;
-  std::ranges::transform(descriptors, std::back_inserter(ranks), Shelf::read);
+  ranks.reserve(shelves.size());
+  for (const auto& [descriptor, host] : shelves) {
+    ranks.push_back(host ? step::FarShelves::read(descriptor, *host) : Shelf::read(descriptor));
+  }
   const auto recovery = step::plan_recovery(ranks, step_count);
   if (!recovery) {
     return py::none();
@@ -132,7 +149,8 @@ void bind_recovery(py::module_& module) {
       .value("DONE", Offer::Answer::done);
   module.attr("FIRST_REACH") = journal::kFirstReach;
   py::class_<PythonShelf>(module, "Shelf")
-      .def(py::init<>())
+      .def(py::init<std::shared_ptr<rank::Team>>())
+      .def_property_readonly("far_descriptor", &PythonShelf::far_descriptor)
       .def_property_readonly("descriptor", &PythonShelf::descriptor)
       .def("put", &PythonShelf::put);
   module.def("read_shelves", read_shelves)

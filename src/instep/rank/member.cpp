@@ -89,18 +89,19 @@ Member::GroupId Member::begin_world(const std::string& meeting_place, Rank rank,
   joined_ = std::bit_cast<journal::Join::Answer>(
       ask(journal::Join{meeting_place, rank, size, chosen ? 0 : timeout.count()}).value);
   world_ = joined_.world;
-  return begin(world_, journal::Op::init_process_group, std::move(members), timeout, chosen);
+  made_alike_.clear();
+  return begin(world_, "", journal::Op::init_process_group, std::move(members), timeout, chosen);
 }
 
 Member::GroupId Member::begin_group(const std::string& name, std::vector<Rank> members, Timeout timeout,
                                     bool chosen) {
   const auto id =
       static_cast<GroupId>(ask(journal::NewGroup{name, members, chosen ? 0 : timeout.count()}).value);
-  return begin(id, journal::Op::new_group, std::move(members), timeout, chosen);
+  return begin(id, name, journal::Op::new_group, std::move(members), timeout, chosen);
 }
 
-Member::GroupId Member::begin(GroupId id, journal::Op op, std::vector<Rank> members, Timeout timeout,
-                              bool chosen) {
+Member::GroupId Member::begin(GroupId id, const std::string& name, journal::Op op, std::vector<Rank> members,
+                              Timeout timeout, bool chosen) {
   if (id == GroupId::none) {
     return id;
   }
@@ -115,7 +116,14 @@ Member::GroupId Member::begin(GroupId id, journal::Op op, std::vector<Rank> memb
                  .subject = call,
                  .timeout_ms = recorded_timeout(chosen ? timeout : Timeout::max())});
   const std::lock_guard lock(groups_mutex_);
-  groups_[id] = {group, call};
+  groups_[id] = {group, call, id};
+  if (joined_.ranks_per_host != 0) {
+    const std::uint64_t identity = std::accumulate(
+        group->members.begin(), group->members.end(),
+        std::accumulate(name.begin(), name.end(), std::uint64_t{name.size()}, journal::digest),
+        journal::digest);
+    groups_[id].common_id = static_cast<GroupId>(journal::digest(identity, made_alike_[identity]++));
+  }
   return id;
 }
 
@@ -175,7 +183,13 @@ void Member::abandon(GroupId id, bool timed_out) {
 
 void Member::close(GroupId id, bool drain, bool unwinding) {
   if (id == world_ && team_ != GroupId::none) {
-    close(std::exchange(team_, GroupId::none), drain, unwinding);
+    close(team_, drain, unwinding);
+  }
+  if (id == team_) {
+    team_ = GroupId::none;
+    if (const auto team = open_team_.lock()) {
+      team->close();
+    }
   }
   const auto group = take(id).group;
   if (!group) {

@@ -44,8 +44,13 @@ class Member {
   [[nodiscard]] std::shared_ptr<Group> find(std::uintptr_t handle);
   [[nodiscard]] std::pair<std::shared_ptr<Group>, std::uintptr_t> find_with_handle(GroupId id);
 
-  // Every rank of the world calls it. Null unless `handle` is that of a guarded default group.
-  std::shared_ptr<Team> make_team(std::uintptr_t handle);
+  // A group's id holds only on its host. Its common id is the same on all, and equal to that on one host.
+  [[nodiscard]] GroupId common_id_of(GroupId id);
+  [[nodiscard]] GroupId own_id_of(GroupId common);
+
+  // Every rank of the world calls it. Null unless `handle` is that of a guarded default group. Across hosts,
+  // `connect` gives what `Wire::over` takes.
+  std::shared_ptr<Team> make_team(std::uintptr_t handle, const std::function<std::uintptr_t()>& connect);
   void note(journal::Note note);
   void show_data_wait(pid_t worker, std::int64_t sample) { writer_.show_data_wait({worker, sample}); }
 
@@ -82,6 +87,7 @@ class Member {
   struct Entry {
     std::shared_ptr<Group> group;
     journal::Serial made{};
+    GroupId common_id = GroupId::none;
     std::uintptr_t handle = 0;
     std::function<void()> interrupt;
   };
@@ -95,7 +101,8 @@ class Member {
   static Reply ask(const os::Descriptor& socket, journal::Request request,
                    std::span<const int> descriptors = {});
   Reply ask(journal::Request request, std::span<const int> descriptors = {});
-  GroupId begin(GroupId id, journal::Op op, std::vector<journal::Rank> members, Timeout timeout, bool chosen);
+  GroupId begin(GroupId id, const std::string& name, journal::Op op, std::vector<journal::Rank> members,
+                Timeout timeout, bool chosen);
   Entry take(GroupId id);
   [[noreturn]] void interrupt_after_verdicts();
 
@@ -108,6 +115,7 @@ class Member {
   journal::Join::Answer joined_;
   GroupId world_ = GroupId::none;
   GroupId team_ = GroupId::none;
+  std::weak_ptr<Team> open_team_;
   std::once_flag interrupter_started_;
   journal::Site exit_site_;
   std::atomic<std::int32_t> exiting_thread_ = 0;
@@ -117,6 +125,7 @@ class Member {
 
   std::mutex groups_mutex_;
   std::map<GroupId, Entry> groups_;
+  std::map<std::uint64_t, std::uint64_t> made_alike_;  // how many groups of a world have one name and members
   std::map<std::uintptr_t, std::shared_ptr<Group>> attached_;
   std::vector<std::shared_ptr<Group>>
       closed_late_;  // destroyed from a callback, which cannot join its own thread

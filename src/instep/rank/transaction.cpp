@@ -7,6 +7,8 @@ namespace {
 
 // How long a mismatch is left to the judge, whose verdict says more. It does not come under --observe.
 constexpr std::chrono::seconds kVerdictPatience{3};
+// How long a rank that has voted waits before it asks the other hosts for their calls, in case it lacks one.
+constexpr std::chrono::milliseconds kTimeToVote{250};
 
 // A world of one may have no guard, and then makes no calls.
 class NoCalls final : public StepCalls {
@@ -29,10 +31,11 @@ OpenTransaction& open_transaction() {
   return *open;
 }
 
+// Pages name a group by its common id.
 std::pair<std::shared_ptr<Group>, std::uintptr_t> find_group(journal::GroupId id) {
   Member* member = Member::current();
   return member == nullptr ? std::pair<std::shared_ptr<Group>, std::uintptr_t>()
-                           : member->find_with_handle(id);
+                           : member->find_with_handle(member->own_id_of(id));
 }
 
 std::vector<journal::Rank> members_of(journal::GroupId id) {
@@ -55,7 +58,9 @@ std::vector<journal::Rank> members_of(journal::GroupId id) {
 }  // namespace
 
 Transaction::Transaction(std::shared_ptr<Team> team)
-    : team_(std::move(team)), board_(team_->board()), commit_(board_, team_->rank(), members_of) {}
+    : team_(std::move(team)),
+      board_(team_->board()),
+      commit_(board_, team_->rank(), members_of, team_->ranks_per_host()) {}
 
 void Transaction::install(StepCalls& calls) { step_calls = &calls; }
 
@@ -73,10 +78,11 @@ std::string Transaction::lost_text() { return std::string(kEchoPrefix) + "the st
 
 Admitted Transaction::admit(const Group& group, const journal::Record& record, bool in_backward,
                             const std::function<std::string()>& describe) {
+  const journal::GroupId id =
+      team_->courier() == nullptr ? group.id : Member::current()->common_id_of(group.id);
   std::unique_lock lock(mutex_);
   // Another thread's calls on a group of its own, such as a logger's, do not keep step with training.
-  if (open_step_ == 0 ||
-      !(in_backward || journal::this_thread_id() == thread_ || commit_.has_called(group.id))) {
+  if (open_step_ == 0 || !(in_backward || journal::this_thread_id() == thread_ || commit_.has_called(id))) {
     return {};
   }
   if (commit_.decision() == step::Decision::committed) {
@@ -85,7 +91,7 @@ Admitted Transaction::admit(const Group& group, const journal::Record& record, b
     return {};
   }
   journal::Record own = record;
-  own.group = group.id;
+  own.group = id;
   const step::Notice notice = step::notice_of(own, group.members, group.rank, in_backward);
   if (!commit_.announce(notice, describe())) {
     if (commit_.decision() != step::Decision::lost) {
@@ -95,11 +101,19 @@ Admitted Transaction::admit(const Group& group, const journal::Record& record, b
   }
   const Admitted admitted{open_step_, notice.channel, commit_.last_in(notice.channel)};
   lock.unlock();
-  team_->ring();
-  if (notice.channel.kind == step::Channel::Kind::gated) {
+  const bool gated = notice.channel.kind == step::Channel::Kind::gated;
+  show(gated);
+  if (gated) {
     pass_gate(notice.channel);
   }
   return admitted;
+}
+
+void Transaction::show(bool asks) const {
+  team_->ring();
+  if (Courier* courier = team_->courier()) {
+    courier->tell(asks);
+  }
 }
 
 void Transaction::pass_gate(const step::Channel& channel) {
@@ -130,7 +144,7 @@ void Transaction::warn_of_late_call(const Group& group, const journal::Record& r
 void Transaction::spoil() {
   const std::lock_guard lock(mutex_);
   commit_.spoil();
-  team_->ring();
+  show();
 }
 
 bool Transaction::was_drained(const Admitted& call) {
@@ -143,6 +157,9 @@ bool Transaction::was_drained(const Admitted& call) {
 
 void Transaction::begin() {
   step_calls.load()->forget();
+  if (Courier* courier = team_->courier()) {
+    courier->begin(step_ + 1);
+  }
   {
     const std::lock_guard lock(mutex_);
     commit_.begin();
@@ -174,6 +191,32 @@ step::Advice Transaction::await_advice(bool accept_mismatch, os::Time deadline) 
   return advice;
 }
 
+step::Advice Transaction::await_decision() {
+  if (team_->courier() != nullptr) {
+    step::Advice advice = await_advice(true, os::after(kTimeToVote));
+    if (!std::holds_alternative<step::Wait>(advice)) {
+      return advice;
+    }
+    show(true);
+  }
+  return await_advice(true);
+}
+
+bool Transaction::lost() const {
+  const step::Decision decision = board_.decision(step_);
+  return decision == step::Decision::lost || decision == step::Decision::retracted;
+}
+
+void Transaction::look_ahead(bool promises, bool retracts, std::uint64_t history) {
+  const std::lock_guard lock(mutex_);
+  commit_.look_ahead(promises, retracts, history);
+}
+
+bool Transaction::all_promise() {
+  const std::lock_guard lock(mutex_);
+  return commit_.all_promise();
+}
+
 bool Transaction::agree(std::uint32_t updates, std::uint64_t optimizers, bool block_ended) {
   if (lost()) {
     return false;
@@ -186,13 +229,13 @@ bool Transaction::agree(std::uint32_t updates, std::uint64_t optimizers, bool bl
     const std::lock_guard lock(mutex_);
     commit_.vote(updates, optimizers, block_ended);
   }
-  team_->ring();
-  step::Advice advice = await_advice(true);
+  show();
+  step::Advice advice = await_decision();
   if (const auto* mismatch = std::get_if<step::Mismatch>(&advice)) {
     show_mismatch(*mismatch);
     advice = await_advice(false, os::after(kVerdictPatience));
   }
-  team_->ring();
+  show();
   if (std::holds_alternative<step::Mismatch>(advice)) {
     throw Refusal(
         "the ranks made different calls in this step, or a send or recv in it has no partner in it");
@@ -202,6 +245,12 @@ bool Transaction::agree(std::uint32_t updates, std::uint64_t optimizers, bool bl
 
 // Where a peer waits in a collective, the agreement is what this rank has in its place.
 void Transaction::show_mismatch(const step::Mismatch& mismatch) const {
+  if (mismatch.in_history) {
+    throw Refusal(
+        "the ranks' models may differ, since they did not end the last step alike. After the first update, "
+        "every "
+        "rank must make the same updates and run to the end of the block");
+  }
   if (mismatch.in_optimizers) {
     throw Refusal(
         "the ranks update with different optimizers or learning rates in this step, so their models would "
@@ -223,7 +272,7 @@ void Transaction::fail(bool own_fault) {
   const bool sealed = commit_.sealed();
   commit_.fail(own_fault);
   lock.unlock();
-  team_->ring();
+  show();
   agreement_ = sealed ? agreement_ : team_->record_agreement();
 }
 
@@ -238,6 +287,9 @@ step::Settled::Fault Transaction::settle() {
     }
     if (const auto* stuck = std::get_if<step::Stuck>(&advice)) {
       throw_stuck(*stuck);
+    }
+    if (!std::holds_alternative<step::Drain>(advice)) {
+      throw Refusal("the step failed and cannot be skipped, since this rank had already voted for it");
     }
     const auto& drain = std::get<step::Drain>(advice);
     const auto [group, handle] = find_group(drain.channel.group);

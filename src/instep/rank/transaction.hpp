@@ -47,9 +47,13 @@ class Transaction : public std::enable_shared_from_this<Transaction> {
   // For the thread that runs the step.
 
   void begin();
+  // Across hosts, before `agree`. See `step::Vote`.
+  void look_ahead(bool promises, bool retracts, std::uint64_t history);
+  // For the step that has just been committed.
+  [[nodiscard]] bool all_promise();
   // Returns whether the step is committed. If it is not, `fail` and `settle` follow.
   bool agree(std::uint32_t updates, std::uint64_t optimizers, bool block_ended);
-  [[nodiscard]] bool lost() const { return board_.decision(step_) == step::Decision::lost; }
+  [[nodiscard]] bool lost() const;
   void fail(bool own_fault);
   // Drains the lost step. When it returns, every rank has left the step, and this rank's calls have finished.
   step::Settled::Fault settle();
@@ -57,6 +61,9 @@ class Transaction : public std::enable_shared_from_this<Transaction> {
   void leave();
 
  private:
+  // Follows each change to this rank's page. See `step::Herald` for `asks`.
+  void show(bool asks = false) const;
+  step::Advice await_decision();
   step::Advice await_advice(bool accept_mismatch, os::Time deadline = os::kNever);
   void pass_gate(const step::Channel& channel);
   void show_mismatch(const step::Mismatch& mismatch) const;

@@ -12,7 +12,7 @@ void Commit::begin() {
   made_.clear();
   logs_.clear();
   vote_ = {};
-  ran_backward_ = sealed_ = failed_ = block_ended_ = own_fault_ = marked_here_ = false;
+  ran_backward_ = sealed_ = failed_ = block_ended_ = own_fault_ = marked_here_ = saw_mismatch_ = false;
 }
 
 bool Commit::has_called(journal::GroupId group) const {
@@ -56,6 +56,18 @@ bool Commit::was_drained(const Channel& channel, std::size_t place) {
                              [&](Rank party) { return logs_.count(channel, party) <= place; });
 }
 
+void Commit::look_ahead(bool promises, bool retracts, std::uint64_t history) {
+  vote_.promises = promises;
+  vote_.retracts = retracts;
+  vote_.history = history;
+}
+
+bool Commit::all_promise() {
+  read_pages();
+  return std::ranges::all_of(
+      pages_, [](const Page::View& page) { return page.vote != nullptr && page.vote->promises; });
+}
+
 void Commit::vote(std::uint32_t updates, std::uint64_t optimizers, bool block_ended) {
   vote_.updates = updates;
   vote_.optimizers = optimizers;
@@ -65,7 +77,10 @@ void Commit::vote(std::uint32_t updates, std::uint64_t optimizers, bool block_en
 }
 
 void Commit::fail(bool own_fault) {
-  mark_lost();
+  // Another host may have committed on this rank's vote.
+  if (ranks_per_host_ == 0 || !sealed_ || saw_mismatch_) {
+    mark_lost();
+  }
   failed_ = true;
   if (!std::exchange(sealed_, true)) {
     own_fault_ = own_fault;
@@ -79,11 +94,16 @@ Advice Commit::advise() {
   if (decided == Decision::committed) {
     return Committed{};
   }
-  if (decided == Decision::lost && !failed_) {
+  if (decided != Decision::none && !failed_) {
     return Lost{};
   }
+  if (decided == Decision::retracted) {
+    return Settled{Fault::retracted};
+  }
   read_pages();
-  return decided == Decision::lost ? advise_lost() : advise_undecided();
+  Advice advice = decided == Decision::lost ? advise_lost() : advise_undecided();
+  saw_mismatch_ |= std::holds_alternative<Mismatch>(advice);
+  return advice;
 }
 
 std::vector<Rank> Commit::parties_of(const Channel& channel) const {
@@ -117,7 +137,7 @@ bool Commit::votes_match() const {
   std::uint64_t calls = 0;
   for (const Page::View& page : pages_) {
     if (page.vote == nullptr || page.vote->updates != vote_.updates ||
-        page.vote->optimizers != vote_.optimizers) {
+        page.vote->optimizers != vote_.optimizers || page.vote->history != vote_.history) {
       return false;
     }
     calls += page.vote->calls;
@@ -157,7 +177,9 @@ Fault Commit::shortfall() const {
 
 Advice Commit::advise_undecided() {
   if (votes_match()) {
-    (void)board_.decide(step_, Decision::committed);
+    const bool retracted =
+        std::ranges::any_of(pages_, [](const Page::View& page) { return page.vote->retracts; });
+    (void)board_.decide(step_, retracted ? Decision::retracted : Decision::committed);
     return advise();
   }
   read_logs();
@@ -176,9 +198,16 @@ Advice Commit::advise_undecided() {
                           [&](const Page::View& page) { return page.vote->updates != vote_.updates; })) {
     return Wait{};
   }
-  return Mismatch{.in_optimizers = std::ranges::any_of(pages_, [&](const Page::View& page) {
-                    return page.vote->optimizers != vote_.optimizers;
-                  })};
+  const auto differ_in = [&](std::uint64_t Vote::*field) {
+    return std::ranges::any_of(pages_,
+                               [&](const Page::View& page) { return page.vote->*field != vote_.*field; });
+  };
+  return Mismatch{.in_optimizers = differ_in(&Vote::optimizers), .in_history = differ_in(&Vote::history)};
+}
+
+// Drained data must not reach a rank before the mark does, or it would take that for real.
+bool Commit::knows_of_loss(Rank party) const {
+  return ranks_per_host_ == 0 || party / ranks_per_host_ == rank_ / ranks_per_host_ || pages_[party].warned;
 }
 
 // A call is drained once every party has announced it or sealed, since its form may depend on all of them.
@@ -193,7 +222,7 @@ std::optional<Drain> Commit::next_drain() {
     bool known = true;
     for (const Rank party : parties_of(channel)) {
       const bool announced = logs_.count(channel, party) > next;
-      known &= announced || pages_[party].sealed;
+      known &= (announced && knows_of_loss(party)) || pages_[party].sealed;
       drain.descriptions.push_back(announced ? ranks.at(party)[next].description : "");
     }
     if (known && !drain.descriptions.empty()) {

@@ -4,6 +4,9 @@
 // A rank announces each call before it makes it. It then seals its page, with a vote or because it has
 // failed. Matching votes from all ranks commit the step. Any rank may mark it lost instead, after which no
 // call is announced, and each rank drains the calls that it lacks.
+//
+// Across hosts no one word can decide. There a rank that has voted marks the step only if the votes cannot
+// match, so every board comes to the same decision, or to none.
 #pragma once
 
 #include <functional>
@@ -29,6 +32,7 @@ struct Settled {
     failed,
     fewer_passes,  // than another rank, forward or backward
     fewer_updates,
+    retracted,  // on all ranks: nobody has failed
   };
   Fault fault = Fault::none;
 };
@@ -36,6 +40,7 @@ struct Settled {
 struct Mismatch {
   std::optional<Channel> lacked;  // where a peer has made a call that this rank has not
   bool in_optimizers = false;
+  bool in_history = false;
 };
 // The step is lost, and its calls cannot be drained.
 struct Stuck {
@@ -50,8 +55,13 @@ class Commit {
   using MembersOf = std::function<std::vector<Rank>(journal::GroupId)>;
   enum class Gate : std::uint8_t { wait, open, shut };
 
-  Commit(Board board, Rank rank, MembersOf members_of)
-      : board_(board), rank_(rank), members_of_(std::move(members_of)), pages_(board.ranks()) {}
+  // `ranks_per_host` is 0 where the world is on one host.
+  Commit(Board board, Rank rank, MembersOf members_of, int ranks_per_host = 0)
+      : board_(board),
+        rank_(rank),
+        ranks_per_host_(ranks_per_host),
+        members_of_(std::move(members_of)),
+        pages_(board.ranks()) {}
 
   // Only after the last step's advice was `Committed` or `Settled`.
   void begin();
@@ -69,6 +79,11 @@ class Commit {
   [[nodiscard]] bool was_drained(const Channel& channel, std::size_t place);
   // For a call that was announced, and then may not have been made.
   void spoil() { page().spoil(); }
+
+  // Adds to the coming vote. See `Vote`.
+  void look_ahead(bool promises, bool retracts, std::uint64_t history);
+  // For a step that this rank has just committed.
+  [[nodiscard]] bool all_promise();
 
   // `block_ended` is false for a vote before the first update.
   void vote(std::uint32_t updates, std::uint64_t optimizers, bool block_ended);
@@ -90,12 +105,14 @@ class Commit {
   [[nodiscard]] Settled::Fault shortfall() const;
   [[nodiscard]] Advice advise_undecided();
 
+  [[nodiscard]] bool knows_of_loss(Rank party) const;
   [[nodiscard]] std::optional<Drain> next_drain();
   [[nodiscard]] bool may_have_drained_data() const;
   [[nodiscard]] Advice advise_lost();
 
   Board board_;
   Rank rank_;
+  int ranks_per_host_;
   MembersOf members_of_;
   Number step_ = 0;
 
@@ -107,6 +124,7 @@ class Commit {
   bool block_ended_ = false;
   bool own_fault_ = false;
   bool marked_here_ = false;
+  bool saw_mismatch_ = false;
 
   std::vector<Page::View> pages_;
   Logs logs_;

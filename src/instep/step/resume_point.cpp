@@ -14,7 +14,12 @@ Plan plan_for(std::span<const Standing> ranks) {
   if (std::ranges::any_of(ranks, &Standing::stops)) {
     return {Plan::Kind::stop};
   }
-  if (std::ranges::all_of(ranks, [](const Standing& rank) { return rank.batches != 0; })) {
+  // A job that may be about to finish is left to do so.
+  const auto has_batch = [](const Standing& rank) { return rank.batches != 0; };
+  if (std::ranges::any_of(ranks, &Standing::pauses) && std::ranges::any_of(ranks, has_batch)) {
+    return {Plan::Kind::paused};
+  }
+  if (std::ranges::all_of(ranks, has_batch)) {
     return {Plan::Kind::even};
   }
   Plan plan;

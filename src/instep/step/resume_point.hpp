@@ -15,10 +15,11 @@ struct Standing {
   bool has_filler = false;
   bool stops = false;
   std::uint8_t signal = 0;  // that has asked the rank to save and exit
+  bool pauses = false;      // its supervisor wants to take a new host in
 };
 
 struct Plan {
-  enum class Kind : std::uint8_t { even, uneven, ran_out, stop, signalled, diverged };
+  enum class Kind : std::uint8_t { even, uneven, ran_out, stop, signalled, paused, diverged };
 
   Kind kind = Kind::even;
   // For an uneven step.

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <utility>
 
@@ -15,9 +14,8 @@ namespace {
 struct Place {
   std::uint64_t version;  // odd while the record is written
   Point point;
-  std::uint64_t step_count, parts, offset, bytes, room;
+  std::uint64_t step_count, at_vote, parts, offset, bytes, room;
 };
-using Places = std::array<Place, Shelf::kPlaces>;
 constexpr std::size_t kVotePlace = 2;
 constexpr std::size_t kPage = 4096;
 
@@ -49,7 +47,7 @@ std::optional<OwnRecord> read_place(int descriptor, std::size_t index) {
       std::memcmp(&after, &place, sizeof(place)) != 0) {
     return std::nullopt;
   }
-  OwnRecord record{place.point, place.step_count, index == kVotePlace};
+  OwnRecord record{place.point, place.step_count, place.at_vote != 0};
   for (std::size_t part = 0, at = place.parts * sizeof(std::uint64_t); part < place.parts; ++part) {
     std::uint64_t length = 0;
     std::memcpy(&length, bytes.data() + part * sizeof(length), sizeof(length));
@@ -73,8 +71,9 @@ std::optional<std::size_t> record_for(const std::vector<OwnRecord>& records, Poi
 
 }  // namespace
 
-Shelf::Shelf() : memory_(os::checked(memfd_create("instep-shelf", MFD_CLOEXEC), "make shared memory")) {
-  grow(kPage);
+Shelf::Shelf(std::size_t places)
+    : memory_(os::checked(memfd_create("instep-shelf", MFD_CLOEXEC), "make shared memory")) {
+  grow(places * sizeof(Place) / kPage * kPage + kPage);
 }
 
 Shelf::~Shelf() { munmap(data_, size_); }
@@ -90,14 +89,13 @@ void Shelf::grow(std::size_t bytes) {
 
 std::size_t Shelf::place_for(Point point, bool at_vote) { return at_vote ? kVotePlace : point % 2; }
 
-void Shelf::put(Point point, std::uint64_t step_count, bool at_vote, std::span<const std::string_view> parts,
-                std::uint64_t repeated) {
-  const std::size_t index = place_for(point, at_vote);
+void Shelf::put_in(std::size_t index, Point point, std::uint64_t step_count, bool at_vote,
+                   std::span<const std::string_view> parts, std::uint64_t repeated) {
   std::size_t bytes = parts.size() * sizeof(std::uint64_t);
   for (const std::string_view part : parts) {
     bytes += part.size();
   }
-  Place place = (*reinterpret_cast<Places*>(data_))[index];
+  Place place = reinterpret_cast<Place*>(data_)[index];
   if (bytes > place.room || parts.size() != place.parts) {
     repeated = 0;
   }
@@ -106,7 +104,7 @@ void Shelf::put(Point point, std::uint64_t step_count, bool at_vote, std::span<c
     place.room = (bytes + bytes / 2) / kPage * kPage + kPage;
     grow(place.room);
   }
-  Place& shown = (*reinterpret_cast<Places*>(data_))[index];
+  Place& shown = reinterpret_cast<Place*>(data_)[index];
   const std::atomic_ref version(shown.version);
   // Both exchanges keep the record's bytes between them, for a reader and for a kill.
   version.fetch_add(1, std::memory_order_seq_cst);
@@ -121,13 +119,14 @@ void Shelf::put(Point point, std::uint64_t step_count, bool at_vote, std::span<c
     }
     next += parts[part].size();
   }
-  shown = {place.version + 1, point, step_count, parts.size(), place.offset, bytes, place.room};
+  shown = {place.version + 1, point,        step_count, at_vote ? 1U : 0U,
+           parts.size(),      place.offset, bytes,      place.room};
   version.fetch_add(1, std::memory_order_seq_cst);
 }
 
-std::vector<OwnRecord> Shelf::read(int descriptor) {
+std::vector<OwnRecord> Shelf::read_places(int descriptor, std::size_t first, std::size_t count) {
   std::vector<OwnRecord> records;
-  for (std::size_t index = 0; index < Places().size(); ++index) {
+  for (std::size_t index = first; index < first + count; ++index) {
     if (auto record = read_place(descriptor, index)) {
       records.push_back(std::move(*record));
     }

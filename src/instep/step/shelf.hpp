@@ -28,7 +28,7 @@ class Shelf {
  public:
   static constexpr std::size_t kPlaces = 3;
 
-  Shelf();
+  explicit Shelf(std::size_t places = kPlaces);
   Shelf(const Shelf&) = delete;
   Shelf& operator=(const Shelf&) = delete;
   ~Shelf();
@@ -38,10 +38,15 @@ class Shelf {
   static std::size_t place_for(Point point, bool at_vote);
   // Bit N of `repeated` says that part N is the same as in the record that this one replaces.
   void put(Point point, std::uint64_t step_count, bool at_vote, std::span<const std::string_view> parts,
-           std::uint64_t repeated = 0);
+           std::uint64_t repeated = 0) {
+    put_in(place_for(point, at_vote), point, step_count, at_vote, parts, repeated);
+  }
+  void put_in(std::size_t index, Point point, std::uint64_t step_count, bool at_vote,
+              std::span<const std::string_view> parts, std::uint64_t repeated = 0);
 
   // The whole records on any rank's shelf, which it may be writing to.
-  static std::vector<OwnRecord> read(int descriptor);
+  static std::vector<OwnRecord> read(int descriptor) { return read_places(descriptor, 0, kPlaces); }
+  static std::vector<OwnRecord> read_places(int descriptor, std::size_t first, std::size_t count);
 
  private:
   void grow(std::size_t bytes);

@@ -35,6 +35,12 @@ TEST(ResumePoint, OneRankStopsAllEvenIfItHasRunOut) {
   EXPECT_EQ(plan_of({{.batches = 1}, {.stops = true}}).kind, Kind::stop);
 }
 
+TEST(ResumePoint, OneRankPausesAllUnlessTheyAreAboutToEnd) {
+  EXPECT_EQ(plan_of({{.batches = 1}, {.pauses = true}}).kind, Kind::paused);
+  EXPECT_EQ(plan_of({{}, {.pauses = true}}).kind, Kind::ran_out);
+  EXPECT_EQ(plan_of({{.batches = 1, .stops = true}, {.batches = 1, .pauses = true}}).kind, Kind::stop);
+}
+
 TEST(ResumePoint, AStopDoesNotHideThatTheRanksHaveDiverged) {
   EXPECT_EQ(plan_of({{.history = 1, .stops = true}, {.history = 1}, {.history = 2}}).kind, Kind::diverged);
 }

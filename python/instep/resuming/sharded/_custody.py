@@ -45,6 +45,7 @@ class ShardedCustody(Custody):
         if obstacle := obstacle_in(job.state):
             self._give_up_saving(obstacle)
         super().__init__(job, settings, in_group)
+        job.can_pause &= self.has_checkpoint_dir
         self._begun = self.saver.saved
         self._looked_at = time.monotonic(), self.recorder.point
         if not self.has_checkpoint_dir:
@@ -73,7 +74,7 @@ class ShardedCustody(Custody):
         """Also between loops, where another rank may already be waiting at the next."""
         return super().awaits_point or self.in_epochs or self.at_rest
 
-    def after_point(self) -> None:
+    def after_point(self, *, met: bool) -> None:
         if not self._replicas_compared and self.job.step_count != self.sealed_step:
             self._replicas_compared = True
             self._survey()
@@ -113,6 +114,9 @@ class ShardedCustody(Custody):
         job.link.team.exchange(JobCall.SAVE, b"")
         _donor.note_sealed(self)
         _signals.exit_by(signal)
+
+    def _keep_for_pause(self) -> bool:
+        return self._can_save() and self.saver.write_part(self._prepare())
 
     def save_at_exit(self) -> None:
         """With no call to the other ranks, which may have ended, or may never come."""
@@ -203,6 +207,12 @@ class ShardedCustody(Custody):
 
     def _make_saver(self, path: Path, settings: Settings) -> ShardSaver:
         return ShardSaver(ShardedFolder(path, settings.keep), settings.checkpoint_every, self.job.link)
+
+    def _find_state(self, copy: int) -> _restoring.Found | None:
+        if any(self._keepers):
+            self._give_up_saving("sharded state on several hosts needs a folder that all of them share")
+            return None
+        return super()._find_state(copy)
 
     def _load(self, checkpoint: Checkpoint, path: Path | None) -> None:
         assert path is not None

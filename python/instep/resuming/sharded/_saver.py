@@ -20,6 +20,7 @@ from instep.resuming.sharded._folder import Checksums, ShardedFolder
 from instep.resuming.sharded._layouts import Layout
 from instep.resuming.sharded._mailbox import Absent, Mailbox
 from instep.resuming.sharded._share import Share
+from instep.resuming.sharded._store_mailbox import StoreMailbox
 
 
 @dataclass
@@ -54,7 +55,7 @@ class ShardSaver(Saver):
     def __init__(self, folder: ShardedFolder, every: float, link: Link) -> None:
         super().__init__(folder, every)
         self._rank = link.rank
-        self._mailbox = Mailbox(link)
+        self._mailbox = StoreMailbox(link) if link.spans_hosts else Mailbox(link)
         self._seed = link.team.exchange(JobCall.START, os.urandom(8))[0]
         self._number = 0
         self._idle = threading.Event()
