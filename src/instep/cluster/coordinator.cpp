@@ -33,7 +33,6 @@ Coordinator::Coordinator(const Settings& settings, Job job, HostId own, std::uin
 void Coordinator::receive(std::string_view letter, Time now) {
   if (auto received = roster_.receive(letter, now)) {
     Host& host = *received->first;
-    host.silence_noticed = false;
     // It has had its verdict, and may come back as a newcomer.
     host.state = host.state == Host::State::lost ? Host::State::present : host.state;
     std::visit([&](auto& message) { handle(host, message, now); }, received->second);
@@ -73,6 +72,7 @@ void Coordinator::handle(Host& host, Pulse& pulse, Time now) {
 }
 
 void Coordinator::handle(Host& host, Report& report, Time now) {
+  host.silence_noticed = false;
   if (!inquiry_ || !is_member(host) || !inquiry_->add(*host.place, std::move(report))) {
     return;
   }
@@ -131,6 +131,10 @@ void Coordinator::tend(Time now) {
 
 void Coordinator::keep_in_touch(Time now) {
   const Duration timeout = settings_.timeout(has_job_);
+  // A host whose report was lost on its way would otherwise keep all verdicts from being given.
+  const auto silence_of = [&](const Host* host) {
+    return now - std::min(host->heard_at, inquiry_ && host->place ? inquiry_->asked_at(*host->place) : now);
+  };
   std::vector<Host*> silent;
   bool overdue = false;
   bool unnoticed = false;
@@ -142,16 +146,16 @@ void Coordinator::keep_in_touch(Time now) {
       roster_.send(*host, Beat{has_job_}, now);
     }
     // Hosts that are cut off together fall silent within a beat of each other.
-    if (now - host->heard_at >= timeout / 2 && host->id != own_) {
+    if (silence_of(host) >= timeout / 2) {
       silent.push_back(host);
-      overdue |= now - host->heard_at >= timeout;
-      unnoticed |= is_member(*host) && !host->silence_noticed &&
-                   now - host->heard_at >= timeout / 2 + settings_.beat();
+      overdue |= silence_of(host) >= timeout;
+      unnoticed |=
+          is_member(*host) && !host->silence_noticed && silence_of(host) >= timeout / 2 + settings_.beat();
     }
   }
   if (overdue) {
     std::erase_if(silent,
-                  [&](const Host* host) { return now - host->heard_at < timeout - 2 * settings_.beat(); });
+                  [&](const Host* host) { return silence_of(host) < timeout - 2 * settings_.beat(); });
     lose(silent, timeout, now);
   } else if (unnoticed && phase_ == Phase::running && !verdict_) {
     std::ranges::for_each(silent, [](Host* host) { host->silence_noticed = true; });

@@ -13,6 +13,8 @@ class Inquiry {
   [[nodiscard]] Time next_round() const;
   // Returns each host's probe.
   std::vector<Probe> begin_round(Time now);
+  // Since when the host has owed its report, if it does.
+  [[nodiscard]] Time asked_at(int host) const { return awaited_[host] ? began_ : os::kNever; }
   // Returns whether that was the round's last.
   bool add(int host, Report report);
   // The launch is not judged while a verdict on a world stands.

@@ -74,6 +74,7 @@ void Court::hear(World& world, os::Time now, Outcome& outcome) {
     events_.push({.kind = Event::Kind::warning, .about = std::move(warning)});
   }
   if (world.is_shared()) {
+    world.settled |= dismissed_;  // nobody will settle its calls, which must not pile up
     return;
   }
   const auto notice_is_due = [&](const judge::Opinion& opinion) {
@@ -157,6 +158,7 @@ Court::Outcome Court::enter(cluster::Ruling ruling, os::Time now) {
 }
 
 void Court::wind_up(os::Time now) {
+  dismiss();
   if (settings_.observe) {
     return;
   }
@@ -166,7 +168,6 @@ void Court::wind_up(os::Time now) {
       world->break_groups();
     }
   }
-  dismiss();
   stop_launch_at_ = std::min(stop_launch_at_, now + kTimeToRecover);
 }
 

@@ -91,6 +91,17 @@ TEST(Membership, AShortSilenceCostsNothing) {
   EXPECT_EQ(job.hosts[0].heard<Roll>().at(0).text, "waiting for an answer from host1");
 }
 
+TEST(Membership, AHostWhoseReportIsLostDoesNotHoldUpTheJobForEver) {
+  ModelledJob job(2, 2);
+  start_with_job(job, 2);
+  job.report = [](const ModelledHost& host, const Probe& probe) {
+    return Report{host.place == 0 ? probe.generation : 0};
+  };
+  job.run_for(11s);
+  EXPECT_EQ(job.hosts[0].heard<Ruling>().at(0).verdict.culprits, std::vector{1});
+  EXPECT_EQ(job.hosts[0].heard<Roll>().size(), 1);
+}
+
 TEST(Membership, ASpareTakesThePlaceOfALostHost) {
   ModelledJob job(3, 3);
   start_with_job(job, 4);
