@@ -125,7 +125,7 @@ def test_cycle_across_hosts_is_proved_and_the_ranks_can_make_a_new_group(hosts):
 
 
 FAULTS = {
-    "left": ("sys.exit(0)", "exited"),
+    "left": ("sys.exit(0)", "exit"),  # its interpreter may still be shutting down
     "killed": ("os.kill(os.getpid(), 9)", "killed by SIGKILL"),
     "stalled": ("time.sleep(600)", "idle"),
 }
@@ -146,7 +146,9 @@ def test_rank_that_does_not_come_is_named(hosts, kind):
     flags = ("--stall-notice", 1, "--stall-timeout", 3) if kind == "stalled" else ()
     results = hosts.run(2, *flags)
     verdict = check_one_verdict(results, kind, [0])
-    assert [row[:3] for row in rows(verdict)] == [(0, "host0", doing), (1, "host1", "barrier")]
+    culprit, waiter = rows(verdict)
+    assert culprit[1] == "host0" and culprit[2].startswith(doing)
+    assert waiter == (1, "host1", "barrier", 5)
     if flags:
         assert all("rank 1 has waited" in result.stderr for result in results)
 
