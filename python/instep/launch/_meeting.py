@@ -59,7 +59,7 @@ def take_seat(meeting: Meeting) -> Seat:
     if meeting.needs_address and not is_here:
         raise UsageError(
             f"{endpoint.host_source}: {endpoint.host} is not an address of this host, so say which host this "
-            f"is, with --node-rank 1 to {meeting.max_hosts - 1}"
+            "is, with --node-rank"
         )
     # A name may mean another address to other hosts: Debian gives a host's own name 127.0.1.1.
     is_exact = bool(own) and (_network.is_number(endpoint.host) or endpoint.host == "localhost")

@@ -87,21 +87,36 @@ def test_break_that_is_shorter_than_the_timeout_does_no_harm(network):
     assert [result.verdict for result in finish(network, first, second)] == [None, None]
 
 
-def test_hosts_that_are_frozen_or_cut_off_are_unreachable(network):
-    wait = ("--no-python", "sh", "-c", "echo began; exec sleep 600")
-    first, frozen, cut = network.start(3, *TIMEOUT, ranks=2, command=wait)
-    for host in network.all:
-        host.wait_for("began", count=2)
+def test_hosts_are_added_killed_frozen_and_cut_off(network):
+    wait = ("--no-python", "sh", "-c", 'echo "$RANK of $WORLD_SIZE"; exec sleep 600')
+    # With no is_host, the endpoint's address shows who coordinates.
+    variables = {"INSTEP_RDZV_CONF": "last_call_timeout=0"}
+    first, killed = network.start(2, *TIMEOUT, nnodes="2:3", command=wait, env=variables)
+    killed.wait_for("1 of 2\n")
+    first.wait_for("0 of 2\n")
+    frozen = network.add()
+    frozen.wait_for("2 of 3\n")
+    cut = network.add()
+    cut.wait_for("waits as a spare")
+    first.wait_for("0 of 3\n")
+    killed.kill()
+    cut.wait_for("1 of 3\n")
+    first.wait_for("0 of 3\n", count=2)
     frozen.freeze()
     network.partition(cut)
 
-    result = first.wait()
+    result = cut.wait()
     assert (result.status, result.verdict["kind"]) == (1, "unreachable")
-    assert result.verdict["culprits"] == [2, 3, 4, 5] and "host1 and host2" in result.verdict["summary"]
-    frozen.thaw()
-    for result in (frozen.wait(), cut.wait()):
-        assert (result.status, result.verdict["kind"]) == (1, "unreachable")
     assert "host0, which serves the store" in result.verdict["summary"]
+    first.wait_for("1 of 2 to 3 hosts has come")
+    frozen.thaw()
+    frozen.wait_for("1 of 2\n")
+    first.wait_for("0 of 2\n", count=2)
+    first.process.send_signal(signal.SIGTERM)
+    assert [host.wait().status for host in (first, frozen)] == [128 + signal.SIGTERM] * 2
+    assert first.stdout == "0 of 2\n0 of 3\n0 of 3\n0 of 2\n"
+    lost = [(it["kind"], [rank["host"] for rank in it["ranks"]]) for it in first.events("verdict")]
+    assert lost == [("unreachable", ["host1"]), ("unreachable", ["host3", "host2"])]
 
 
 @pytest.mark.slow
@@ -146,11 +161,8 @@ def test_job_goes_on_while_hosts_are_added_killed_and_frozen(network):
     third.freeze()
     train_on(first, 2)
     third.thaw()
-    late = third.wait(120)
-    assert (late.status, late.verdict["kind"]) == (1, "unreachable")
-    fourth = network.add()
-    train_on(fourth, 4)
-    result, _ = finish(network, first, fourth)
+    train_on(first, 4)  # it comes back with a state that is out of date
+    result, _ = finish(network, first, third)
     assert_no_step_lost_or_repeated(result.stdout)
     assert [event["hosts"] for event in first.events("generation")] == [1, 2, 3, 2, 1, 2]
 

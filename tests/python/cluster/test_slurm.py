@@ -84,7 +84,7 @@ def test_srun_needs_no_flag_and_verdicts_name_its_nodes(slurm):
     output = slurm.call("srun", "--nodes=3", "instep", "run", "train.py", check=False)
     ranks = sorted(re.findall(r"node(\d) has rank (\d) and sum 3", output))
     assert ranks == [("1", "0"), ("2", "1"), ("3", "2")], output
-    assert len(re.findall(r"instep: rank 2.*node3.*ValueError", output)) == 3, output
+    assert len(re.findall(r"rank 2 on node3 +raised ValueError", output)) == 3, output
 
     crowded = slurm.call("srun", "--nodes=2", "--ntasks-per-node=2", "instep", "run", "train.py", check=False)
     assert crowded.count("use --ntasks-per-node=1") == 4, crowded
