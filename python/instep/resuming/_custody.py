@@ -21,6 +21,7 @@ from instep.resuming._bookmark import Bookmark
 from instep.resuming._checkpoint import Checkpoint, Identity
 from instep.resuming._place import Place
 from instep.resuming._records import Recorder
+from instep.resuming._resizing import obstacle_to_growing
 from instep.resuming._saver import Saver
 
 if TYPE_CHECKING:
@@ -240,6 +241,9 @@ class Custody:
     def pause(self) -> None:
         """All ranks exit, so that a new host can be taken in. It returns if that would lose steps."""
         job = self.job
+        if obstacle := obstacle_to_growing(job):
+            job.warn_once(f"a new host is not taken in, since {obstacle}")
+            return
         if job.step_count != self.sealed_step:
             if not any(job.link.team.exchange(JobCall.SAVE, b"kept" if self._keep_for_pause() else b"")):
                 job.warn_once("a new host cannot be taken in now, since the Job's state could not be kept")

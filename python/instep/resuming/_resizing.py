@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from instep.job import _random
+from instep._core import JobCall
+from instep.job import _parcels, _random
 from instep.loader._sampler import Sampler
-from instep.resuming import _deal, _entries, _loaders, _streams
+from instep.resuming import _deal, _entries, _loaders, _plain, _streams
 from instep.resuming._deal import Deal, Loop, Standing
 from instep.resuming._place import LoopStart, Place
 
@@ -19,21 +20,30 @@ Own = dict[str, Any]  # one of a checkpoint's `ranks`
 
 
 def misfits(job: "Progress", checkpoint: dict[str, Any]) -> Iterator[str]:
-    """A stream would begin again, or two ranks would read the same part of it."""
     ranks, facts = checkpoint["ranks"], checkpoint["job"]
-    if len(ranks) == job.link.size or facts["finished"] or facts["stopped"]:
-        return
+    if len(ranks) != job.link.size and not (facts["finished"] or facts["stopped"]):
+        for obstacle in _obstacles(job, [it["loaders"] for it in ranks]):
+            yield f"{obstacle} to {job.link.size} ranks, so it needs {len(ranks)}"
+
+
+def obstacle_to_growing(job: "Progress") -> str:
+    """Why more ranks would refuse the state as it is now, if they would. All ranks call it."""
+    states = {name: it.state_dict() for name, it in job.state.named(job.state.loaders)}
+    own = _parcels.pack(_plain.made_plain(states, "state"))
+    ranks = [_parcels.unpack(it, torch.device("cpu")) for it in job.link.team.exchange(JobCall.SAVE, own)]
+    return next((f"{it} again" for it in _obstacles(job, ranks)), "")
+
+
+def _obstacles(job: "Progress", ranks: list[dict[str, Any]]) -> Iterator[str]:
+    """A stream would begin again, or two ranks would read the same part of it."""
     for name, entry in job.state.named(job.state.loaders):
-        states = [it["loaders"].get(name) for it in ranks]
+        states = [it.get(name) for it in ranks]
         if _loaders.is_ours(entry):
             is_own = isinstance(entry.dataset, IterableDataset) and any(map(_loaders.has_datasets, states))
         else:
             is_own = not begins_afresh(entry) and not _all_alike(states)
         if is_own:
-            yield (
-                f"state[{name!r}] holds each rank's own place in its data, which cannot be dealt to "
-                f"{job.link.size} ranks, so it needs {len(ranks)}"
-            )
+            yield f"state[{name!r}] holds each rank's own place in its data, which cannot be dealt"
 
 
 def begins_afresh(entry: Any) -> bool:
