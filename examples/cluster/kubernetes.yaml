@@ -38,7 +38,7 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  # An eviction, or the loss of the first pod, ends all four pods, and each counts.
+  # The others wait for a pod that is replaced. The loss of the first ends all four, and each counts.
   backoffLimit: 40
   template:
     metadata:

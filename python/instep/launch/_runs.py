@@ -75,7 +75,8 @@ def find_run(name: str | None) -> Path:
     """The directory of the run with this id, directory or prefix of an id; by default the latest."""
     if name is None:
         if runs := _runs(""):
-            return max(runs, key=lambda run: run.started).directory
+            latest = max(runs, key=lambda run: run.started).directory
+            return _latest_in(latest.parent.parent) if latest.parent.name == HOSTS else latest
         raise LaunchError(f"there is no run in {runs_folder()} yet; start one with `instep run`")
     if any(os.path.isfile(Path(name, file)) for file in (RECORD, *_RESULTS)):
         return _latest_in(Path(name).absolute())
@@ -89,13 +90,16 @@ def find_run(name: str | None) -> Path:
 
 
 def _latest_in(directory: Path) -> Path:
-    """The directory of its latest run. Every host has the whole job's verdict."""
-    runs = sorted(
-        filter(None, map(_read, [directory, *directory.glob(f"{HOSTS}/*")])), key=lambda run: -run.started
-    )
-    if not runs or runs[0].directory == directory.resolve():
-        return directory
-    return runs[0].directory
+    """Among hosts, that of the one that wrote last, since one that was lost has no verdict."""
+
+    def last_active(run: Run) -> float:
+        with contextlib.suppress(OSError):
+            return max(run.started, (run.directory / "events.jsonl").stat().st_mtime)
+        return run.started
+
+    runs = filter(None, map(_read, [directory, *directory.glob(f"{HOSTS}/*")]))
+    latest = max(runs, key=last_active, default=None)
+    return latest.directory if latest and latest.directory != directory.resolve() else directory
 
 
 def _runs(prefix: str) -> list[Run]:

@@ -4,6 +4,7 @@ Programs copy their code into output folders, so a file counts only if an import
 are packages, or are named by an import.
 """
 
+import contextlib
 import hashlib
 import os
 import re
@@ -25,7 +26,8 @@ def source_terms(variables: Mapping[str, str]) -> dict[str, str]:
         return {"the frozen source": "none"}
     lines = [f"{digest}  {name}\n" for name, digest in sorted(_digests(folder, Origin.read(folder).roots))]
     listing = os.fsencode("".join(lines))
-    Path(folder, _LIST).write_bytes(listing)
+    with contextlib.suppress(OSError):
+        Path(folder, _LIST).write_bytes(listing)
     return {"the frozen source": f"{_digest(listing)} ({len(lines)} file{'' if len(lines) == 1 else 's'})"}
 
 

@@ -1,5 +1,6 @@
 """Run directories and frozen source: on a disk that hosts share, and after Slurm has requeued a job."""
 
+import os
 import shutil
 
 import pytest
@@ -31,6 +32,14 @@ def test_hosts_share_a_directory_that_no_other_run_can_take(tmp_path):
     with new_run(shared), pytest.raises(LaunchError, match="a live run is using"), new_run(shared, "a"):
         pass
     assert find_run(str(shared)) == shared
+
+
+def test_explain_passes_over_a_host_that_was_lost(tmp_path):
+    with new_run(tmp_path / "out", "survivor") as survivor, new_run(tmp_path / "out", "lost") as lost:
+        events = survivor.directory / "events.jsonl"
+        events.touch()
+        os.utime(events, (lost.started + 1,) * 2)
+    assert find_run(None) == find_run(str(tmp_path / "out")) == survivor.directory
 
 
 @pytest.mark.parametrize("command", [["run"], ["run", "--run-dir", "out"], ["watch", "python"]], ids=" ".join)

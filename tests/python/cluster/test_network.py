@@ -39,6 +39,7 @@ def assert_no_step_lost_or_repeated(*outputs):
     assert numbers(output) == list(range(1, max(numbers(output)) + 1)), output
 
 
+@pytest.mark.slow
 def test_kubeflows_variables_lead_gloo_past_a_name_that_means_loopback(network):
     text = """
         import os, time, torch, torch.distributed as dist
@@ -119,7 +120,6 @@ def test_hosts_are_added_killed_frozen_and_cut_off(network):
     assert lost == [("unreachable", ["host1"]), ("unreachable", ["host3", "host2"])]
 
 
-@pytest.mark.slow
 def test_only_one_side_of_a_partition_commits_and_the_other_sides_save_never_wins(network):
     first, second = start_training(network, 2, nnodes="1:2", env={"CHECKPOINTS": "checkpoints"})
     train_on(second, 2)
