@@ -13,7 +13,7 @@ FUZZ_SECONDS ?= 10
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 REQUIRE := PYTHON="$(PYTHON)" scripts/require.sh
 PYTEST := python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
-FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=60 -verbosity=0 -print_final_stats=1 -artifact_prefix=build/fuzz/
+FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=60 -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix=build/fuzz/
 CXX_FILES = $(sort $(shell find $(wildcard src tests bench examples) -name '*.[ch]pp' -o -name '*.[ch]'))
 
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)

@@ -1,6 +1,15 @@
+# The layers' own libraries would bring those below them, such as the kernels, which are slow to compile.
+foreach(layer os journal judge cluster)
+  get_target_property(sources instep_${layer} SOURCES)
+  add_library(fuzzed_${layer} OBJECT ${sources})
+  compile_together(fuzzed_${layer})
+  target_include_directories(fuzzed_${layer} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  list(APPEND fuzzed fuzzed_${layer})
+endforeach()
+
 foreach(name journal messages)
   add_executable(fuzz_${name} ${name}.cpp)
   target_include_directories(fuzz_${name} PRIVATE ../cpp)
-  target_link_libraries(fuzz_${name} PRIVATE instep_cluster)
+  target_link_libraries(fuzz_${name} PRIVATE ${fuzzed} Threads::Threads)
   target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
 endforeach()

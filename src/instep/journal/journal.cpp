@@ -110,6 +110,13 @@ void Reader::announce_verdict(GroupId world) {
   layout_.verdict.ring();
 }
 
+// Any byte is a value of every field but this one.
+Record Reader::copy_of(const Record& shared) {
+  Record record = shared;
+  record.call.uneven = *reinterpret_cast<const unsigned char*>(&record.call.uneven) != 0;
+  return record;
+}
+
 void Reader::read_files(std::vector<std::string>& files) {
   // Acquire: pairs with `file_id`.
   const std::size_t used =

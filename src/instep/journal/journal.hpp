@@ -101,7 +101,7 @@ class Reader {
     }
     read_files(files);
     for (; read_ != written; ++read_) {
-      visit(Serial{read_}, Record(layout_.records[read_ % Layout::kRecords]));
+      visit(Serial{read_}, copy_of(layout_.records[read_ % Layout::kRecords]));
     }
     // Release: the writer may now reuse the space.
     layout_.read.store(read_, std::memory_order_release);
@@ -128,6 +128,7 @@ class Reader {
   void announce_verdict(GroupId world);
 
  private:
+  static Record copy_of(const Record& shared);
   void read_files(std::vector<std::string>& files);
 
   os::Mapping memory_;

@@ -23,7 +23,7 @@ void put(std::string& out, const T& value) {
 template <typename T>
 bool take(std::string_view& in, T& value) {
   if constexpr (std::is_trivially_copyable_v<T>) {
-    if (in.size() < sizeof(value)) {
+    if (in.size() < sizeof(value) || (std::is_same_v<T, bool> && static_cast<unsigned char>(in[0]) > 1)) {
       return false;
     }
     std::memcpy(&value, in.data(), sizeof(value));
