@@ -26,6 +26,7 @@ def output_of(
     command: Sequence[object],
     variables: Mapping[str, str] | None = None,
     timeout: float = 900,
+    status: int = 0,
     **options: Any,
 ) -> str:
     words = [str(word) for word in command]
@@ -50,6 +51,6 @@ def output_of(
         if process.returncode is None:
             # Each launcher stops its own ranks on SIGTERM.
             os.killpg(process.pid, signal.SIGTERM)
-    if process.returncode != 0:
+    if process.returncode != status:
         raise BenchError(f"{shlex.join(words)} ended with status {process.returncode}:\n{stdout}{stderr}")
     return stdout

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import cpp_contenders
 import frozen_source
+import hosts
 import job_cost
 import kills
 import loaders
@@ -90,6 +91,7 @@ SECTIONS = [
     "kills",
     "loader",
     "simulated",
+    "hosts",
 ]
 
 
@@ -177,6 +179,8 @@ def main() -> int:
         tables |= loaders.measure(
             in_turns(loaders.CONTENDERS, arguments.launches, "loader"), arguments.seconds
         )
+    if "hosts" in arguments.sections:
+        tables |= hosts.measure(in_turns(hosts.CONTENDERS, arguments.launches, "hosts"), arguments.seconds)
 
     if arguments.json:
         sections = {title: [row.as_json() for row in rows] for title, rows in tables.items()}

@@ -118,9 +118,21 @@ def mismatch_and_carry_on(results: str) -> None:
         time.sleep(60 * dist.get_rank())
 
 
+def mismatch_between_hosts(results: str) -> None:
+    """The ranks of each host agree, so no host can prove it alone."""
+    dist.init_process_group("gloo")
+    dist.barrier()
+    host = int(os.environ["GROUP_RANK"])
+    if host == 1:
+        time.sleep(0.1)
+        if os.environ["LOCAL_RANK"] == "0":
+            Path(results).write_text(json.dumps({"provable": time.time()}))
+    dist.all_reduce(torch.ones(1 + host))
+
+
 def main(results: str, seconds: str, figure: str, *pipes: str) -> None:
-    if figure == "mismatch":
-        mismatch_and_carry_on(results)
+    if fault := {"mismatch": mismatch_and_carry_on, "mismatch_of_hosts": mismatch_between_hosts}.get(figure):
+        fault(results)
         return
     measured = {
         "idle": supervisor_while_ranks_rest,

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import harness
+from cluster.hosts import Hosts
 
 LAUNCH_SECONDS = 240
 # A fault that ends every launch must not cost one launch for each case.
@@ -34,14 +35,7 @@ class Launches:
     def _launch(self, names: list[str]) -> None:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         (folder / "cases.json").write_text(json.dumps(names))
-        result = harness.run_instep(
-            folder,
-            *("run", "--nproc-per-node", self._ranks, "--transport", self._transport),
-            *("-m", "collectives.rank_main", self._transport, folder),
-            env=_bytecode_cache(self._folder.parent / "bytecode"),
-            cwd=Path(__file__).parent.parent,
-            timeout=LAUNCH_SECONDS,
-        )
+        results = self._run(folder)
         reports = _read_reports(folder)
         for name in names:
             faults = self._faults[name] = [
@@ -55,9 +49,22 @@ class Launches:
             if silent or any(report["raised"] for report in reports[name].values()):
                 break
         else:
-            if result.status == 0 and result.verdict is None:
+            if all(result.status == 0 and result.verdict is None for result in results):
                 return
-        faults.append(f"the launch ended with status {result.status}:\n{result.stderr[-8000:]}")
+        faults += [f"the launch ended with status {it.status}:\n{it.stderr[-8000:]}" for it in results]
+
+    def _run(self, folder: Path) -> list[harness.Result]:
+        """The result of each host."""
+        command = ("-m", "collectives.rank_main", self._transport, folder)
+        variables, tests = _bytecode_cache(self._folder.parent / "bytecode"), Path(__file__).parent.parent
+        if self._transport == "hosts":
+            with Hosts(folder) as hosts:
+                variables = {**variables, "PYTHONPATH": tests}
+                hosts.start(2, ranks=self._ranks // 2, command=command, env=variables)
+                return hosts.wait(LAUNCH_SECONDS)
+        flags = ("--nproc-per-node", self._ranks, "--transport", self._transport)
+        options = {"env": variables, "cwd": tests, "timeout": LAUNCH_SECONDS}
+        return [harness.run_instep(folder, "run", *flags, *command, **options)]
 
 
 def _bytecode_cache(folder: Path) -> harness.Variables:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-TRANSPORTS = ("auto", "gloo")
+# "hosts" is `auto` on two hosts.
+TRANSPORTS = ("auto", "gloo", "hosts")
 
 
 @dataclass(frozen=True)

@@ -9,22 +9,25 @@ import pytest
 
 from .cases import CASES
 from .launches import LAUNCH_SECONDS, MAX_LAUNCHES, Launches
-from .registry import TRANSPORTS
 
-MOST_QUICK_RANKS = {"auto": 4, "gloo": 3}
+# Across hosts, all calls but all_reduce take the Gloo route, and so do the groups of three.
+QUICK = {"auto": (1, 2, 3, 4), "gloo": (1, 2), "hosts": (4,)}
+ALL = {"auto": range(1, 6), "gloo": range(1, 6), "hosts": (4,)}
+HUGE = {"auto": (2,), "gloo": (2,)}
+QUICK_HUGE = {"auto": (2,)}
 
 
-def runs(rank_counts, huge: bool) -> list:
+def runs(rank_counts: dict, quick: dict, huge: bool) -> list:
     return [
         pytest.param(
             transport,
             ranks,
             name,
             id=f"{transport}-{ranks}-{name.removeprefix('test_')}",
-            marks=[pytest.mark.slow] if ranks > MOST_QUICK_RANKS[transport] else [],
+            marks=[] if ranks in quick.get(transport, ()) else [pytest.mark.slow],
         )
-        for ranks in rank_counts
-        for transport in TRANSPORTS
+        for transport, counts in rank_counts.items()
+        for ranks in counts
         for name, case in CASES.items()
         if case.huge == huge and ranks >= case.min_ranks and transport in case.transports
     ]
@@ -47,7 +50,9 @@ def launches(request, tmp_path_factory, guard):
 
 
 @pytest.mark.timeout(LAUNCH_SECONDS * MAX_LAUNCHES)
-@pytest.mark.parametrize(("transport", "ranks", "name"), runs(range(1, 6), huge=False) + runs([2], huge=True))
+@pytest.mark.parametrize(
+    ("transport", "ranks", "name"), runs(ALL, QUICK, huge=False) + runs(HUGE, QUICK_HUGE, huge=True)
+)
 def test_case(launches, transport, ranks, name):
     if faults := launches(transport, ranks, CASES[name].huge).faults_of(name):
         pytest.fail("\n".join(faults), pytrace=False)

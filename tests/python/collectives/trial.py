@@ -104,7 +104,7 @@ class Trial:
         if actual.is_complex():
             actual, *inputs = map(torch.view_as_real, [actual, *inputs])
         expected = reference.fold(inputs, self.op)
-        if self.world.transport == "gloo" and reference.depends_on_order(actual.dtype, self.op):
+        if self.world.transport != "auto" and reference.depends_on_order(actual.dtype, self.op):
             self.world.expect_close(actual, expected, str(self), reference.rounding_bound(inputs, self.op))
         else:
             self.expect(actual, expected)

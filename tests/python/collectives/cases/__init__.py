@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     fsdp,
     functional,
     groups,
+    hosts,
     huge,
     memory,
     objects,
