@@ -66,6 +66,19 @@ def test_work_of_a_child_is_progress(world):
 
 
 @program("""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    os.nice(16 * rank)  # which leaves it 3% of that core
+    work = dist.barrier(group, async_op=True) if rank == 0 else work_for(4)
+    if rank == 0 and os.fork() == 0:
+        work_for(4)
+        os._exit(0)
+    (work or dist.barrier(group, async_op=True)).wait()
+""")
+def test_rank_that_would_work_but_gets_no_core_is_not_idle(world):
+    world.check_healthy()
+
+
+@program("""
     store = dist.distributed_c10d._get_default_store()
     store.set_timeout(short := datetime.timedelta(seconds=2))
     work_for(4 * rank)

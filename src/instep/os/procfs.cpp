@@ -112,6 +112,18 @@ Usage usage_of(std::span<const pid_t> pids) {
   return usage;
 }
 
+Queueing queueing_of(std::span<const pid_t> pids) {
+  Queueing total;
+  for (const pid_t pid : pids) {
+    const std::vector<std::string> words = words_of(read_file(folder_of(pid) + "/schedstat"));
+    if (words.size() >= 2 && number(words[0]) != 0) {  // some kernels keep no count
+      total.past += std::chrono::nanoseconds(number(words[1]));
+      total.ready_now |= read_stat(pid).value_or(ProcessStat{}).state == 'R';
+    }
+  }
+  return total;
+}
+
 std::vector<pid_t> descendants_of(pid_t pid, std::span<const pid_t> except) {
   std::vector<pid_t> tree{pid};
   for (std::size_t next = 0; next < tree.size(); ++next) {

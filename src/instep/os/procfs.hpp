@@ -41,6 +41,14 @@ struct Usage {
 
 Usage usage_of(std::span<const pid_t> pids);
 
+// Of main threads that are ready to run, with no core to run on.
+struct Queueing {
+  std::chrono::nanoseconds past{};  // a wait counts only once it has ended
+  bool ready_now = false;
+};
+
+Queueing queueing_of(std::span<const pid_t> pids);
+
 // Parents come before their children. The trees of `except` are left out.
 std::vector<pid_t> descendants_of(pid_t pid, std::span<const pid_t> except = {});
 bool descends_from(pid_t pid, pid_t ancestor);

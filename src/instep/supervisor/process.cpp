@@ -14,6 +14,8 @@ namespace {
 // Progress is more than this. A ticking logger, a polling loop and an idle loader worker use less.
 constexpr double kWorkingCoreShare = 0.05;
 constexpr double kWorkingBytesPerSecond = 64 * 1024;
+// On an overloaded machine, work may get less than that. It then waits for a core nearly all the time.
+constexpr double kStarvedShare = 0.8;
 // The kernel counts CPU time in ticks of 10 ms; and an old sample says nothing about the present.
 constexpr std::chrono::milliseconds kShortestMeasure{100};
 constexpr std::chrono::seconds kLongestMeasure{3};
@@ -87,10 +89,10 @@ void Process::sample(os::Time now, const std::map<pid_t, std::shared_ptr<Process
     }
   }
   tree.push_back(facts.pid);
-  measure(os::usage_of(tree), now);
+  measure(os::usage_of(tree), os::queueing_of(tree), now);
 }
 
-void Process::measure(os::Usage usage, os::Time now) {
+void Process::measure(os::Usage usage, os::Queueing queueing, os::Time now) {
   if (usage_ && now - measured_at_ < kShortestMeasure) {
     return;
   }
@@ -99,11 +101,14 @@ void Process::measure(os::Usage usage, os::Time now) {
   if (usage_ && facts.measured) {
     const std::chrono::duration<double> span = now - measured_at_;
     const double bytes = static_cast<double>(usage.traffic) - static_cast<double>(usage_->traffic);
-    facts.working =
-        usage.cpu - usage_->cpu > span * kWorkingCoreShare || bytes > span.count() * kWorkingBytesPerSecond;
+    const auto queued = queueing.past - queued_;
+    const bool starved = queued > span * kStarvedShare || (queueing.ready_now && queued.count() == 0);
+    facts.working = usage.cpu - usage_->cpu > span * kWorkingCoreShare ||
+                    bytes > span.count() * kWorkingBytesPerSecond || starved;
   }
   facts.last_progress = facts.working ? now : facts.last_progress;
   usage_ = usage;
+  queued_ = queueing.past;
   measured_at_ = now;
 }
 

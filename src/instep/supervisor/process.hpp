@@ -37,9 +37,10 @@ struct Process {
   journal::Reach reached = 0;
 
  private:
-  void measure(os::Usage usage, os::Time now);
+  void measure(os::Usage usage, os::Queueing queueing, os::Time now);
 
   std::optional<os::Usage> usage_;
+  std::chrono::nanoseconds queued_{};
   os::Time measured_at_;
   std::optional<std::uint64_t> memory_kills_;
 };
