@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import cpp_contenders
 import frozen_source
 import hosts
+import hosts_job
 import job_cost
 import kills
 import loaders
@@ -92,6 +93,7 @@ SECTIONS = [
     "loader",
     "simulated",
     "hosts",
+    "hosts-job",
 ]
 
 
@@ -181,6 +183,8 @@ def main() -> int:
         )
     if "hosts" in arguments.sections:
         tables |= hosts.measure(in_turns(hosts.CONTENDERS, arguments.launches, "hosts"), arguments.seconds)
+    if "hosts-job" in arguments.sections:
+        tables |= hosts_job.measure(*effort)
 
     if arguments.json:
         sections = {title: [row.as_json() for row in rows] for title, rows in tables.items()}
