@@ -18,7 +18,7 @@ _TARGETS = {4: 1, 2**20: 1, 25 * 2**20: 1.5}
 
 
 def launch(contender: str, folder: Path, script: str, *arguments: object, status: int = 0) -> None:
-    """Runs `script` on every host. Under instep, host N has the run directory `folder/hostN`."""
+    """Runs `script` on every host. Under instep, the run directories are below `folder`."""
     port = free_port()
 
     def run_host(number: int) -> None:
@@ -51,7 +51,7 @@ def _seconds_to_verdict() -> float:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.json")
         launch("instep", Path(folder), "supervised_ranks.py", results, 0, "mismatch_of_hosts", status=1)
-        verdicts = list(Path(folder).glob("host*/verdict.json"))
+        verdicts = list(Path(folder).glob("*/hosts/*/verdict.json"))
         kinds = [json.loads(verdict.read_text())["kind"] for verdict in verdicts]
         if kinds != ["mismatch"] * _HOSTS:
             raise BenchError(f"the mismatch planted across {_HOSTS} hosts got the verdicts {kinds}")
