@@ -5,7 +5,6 @@
 namespace instep::cluster {
 namespace {
 
-using std::chrono::milliseconds;
 using std::chrono::seconds;
 
 // Enough rounds to search the longest stream.
@@ -53,8 +52,7 @@ bool Case::is_worth_a_look(const judge::Policy& policy, Time now) const {
     return false;
   }
   if (waiting_since_) {
-    return now - heard_at_ >=
-           std::clamp<Duration>(heard_at_ - *waiting_since_, milliseconds(100), seconds(1));
+    return now - heard_at_ >= std::clamp<Duration>(heard_at_ - *waiting_since_, kStandstill, seconds(1));
   }
   return now - std::max(heard_at_, active_at_) >= judge::idleness_interval(policy);
 }
@@ -78,7 +76,10 @@ void Case::end_round(const judge::Policy& policy, bool may_judge, Findings& find
   for (const WorldReport& report : reports_) {
     comparison_.add(report.digests);
     incidents += report.incidents;
-    waiting_since_ = std::max(waiting_since_, report.waiting_since);
+    // No party is missing from such a wait, so only a timeout can come of it.
+    if (report.waiting_since && began_ - *report.waiting_since >= judge::idleness_interval(policy)) {
+      waiting_since_ = std::max(waiting_since_, report.waiting_since);
+    }
     active_at_ = std::max(active_at_, report.active_at);
     deserted_ &= report.deserted;
   }

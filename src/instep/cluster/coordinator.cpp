@@ -11,7 +11,6 @@ using std::chrono::seconds;
 using Stage = Pulse::Stage;
 
 constexpr std::chrono::milliseconds kLookInterval{20};
-constexpr seconds kTimeForFarewells{3};
 // Ranks pause together. One that has not done so by then has met a fault.
 constexpr seconds kTimeToPause{10};
 // Under --observe, for a failure's verdict to come before the other ranks are stopped.
@@ -28,7 +27,8 @@ Coordinator::Coordinator(const Settings& settings, Job job, HostId own, std::uin
       own_(own),
       seed_(journal::digest(own, session)),
       roster_(settings, own, session),
-      phase_began_(now) {}
+      phase_began_(now),
+      most_seats_(settings.max_hosts) {}
 
 void Coordinator::receive(std::string_view letter, Time now) {
   if (auto received = roster_.receive(letter, now)) {
@@ -42,11 +42,12 @@ void Coordinator::receive(std::string_view letter, Time now) {
 void Coordinator::handle(Host& /*host*/, Knock& /*knock*/, Time /*now*/) {}
 
 void Coordinator::handle(Host& host, Apply& application, Time now) {
+  if (phase_ == Phase::ended) {
+    return;  // it belongs to the next launch, and will knock again when this store has gone
+  }
   if (const std::string refusal = roster_.admit(host, std::move(application)); !refusal.empty()) {
     roster_.send(host, Refusal{refusal}, now);
     roster_.send_to_all(Roll{refusal, static_cast<int>(roster_.admitted().size())}, now);
-  } else if (phase_ == Phase::ended) {
-    roster_.send(host, ending_, now);
   } else {
     roster_.send(host, Beat{has_job_}, now);
   }
@@ -56,7 +57,9 @@ void Coordinator::handle(Host& host, Pulse& pulse, Time now) {
   host.pulse = pulse;
   has_job_ |= pulse.has_job;
   const bool in_generation = is_member(host) && pulse.generation == generation_;
-  if (pulse.signal != 0 && (is_member(host) || host.id == own_)) {
+  if (pulse.signal != 0 &&
+      (host.id == own_ ||
+       (is_member(host) && (pulse.signal == SIGINT || !has_finished(host) || phase_ != Phase::running)))) {
     pass_on_signal(host, now);
   } else if (phase_ == Phase::running && in_generation && pulse.paused) {
     change_ = {.reason = "to take in a new host", .growth = true};
@@ -73,11 +76,29 @@ void Coordinator::handle(Host& host, Pulse& pulse, Time now) {
 
 void Coordinator::handle(Host& host, Report& report, Time now) {
   host.silence_noticed = false;
-  if (!inquiry_ || !is_member(host) || !inquiry_->add(*host.place, std::move(report))) {
+  if (is_member(host)) {
+    take_report(*host.place, std::move(report), now);
+  }
+}
+
+void Coordinator::answer_for_finished_hosts(Time now) {
+  for (const int place : finished_places_) {
+    if (inquiry_) {
+      take_report(place, inquiry_->report_of_finished_host(now), now);
+    }
+  }
+}
+
+void Coordinator::take_report(int place, Report report, Time now) {
+  if (!inquiry_ || !inquiry_->add(place, std::move(report))) {
     return;
   }
   const bool convicted = any_member(has_verdict);
-  verdict_ = convicted ? verdict_ : std::nullopt;  // the ranks have made a new group
+  if (verdict_ && !convicted) {
+    verdict_.reset();
+    ruling_.reset();
+    send_to_members(Order{generation_, Order::Kind::go_on}, now);
+  }
   Findings findings = inquiry_->end_round(convicted);
   for (const Word& word : findings.words) {
     send_to_members(word, now);
@@ -96,7 +117,7 @@ void Coordinator::handle(Host& host, Ruling& ruling, Time now) {
 }
 
 void Coordinator::handle(Host& host, Farewell& /*farewell*/, Time now) {
-  if (is_member(host) && host.pulse.signal == 0) {
+  if (is_member(host) && (host.pulse.signal == 0 || phase_ == Phase::running)) {
     lose({&host}, std::nullopt, now);
   }
   roster_.remove(host);
@@ -106,8 +127,11 @@ void Coordinator::tend(Time now) {
   if (inquiry_ && now >= inquiry_->next_round()) {
     std::vector<Probe> probes = inquiry_->begin_round(now);
     for (std::size_t place = 0; place < probes.size(); ++place) {
-      roster_.send(*members_[place], std::move(probes[place]), now);
+      if (members_[place]->place) {
+        roster_.send(*members_[place], std::move(probes[place]), now);
+      }
     }
+    answer_for_finished_hosts(now);
   }
   if (now < next_look_ || phase_ == Phase::ended) {
     return;
@@ -119,6 +143,11 @@ void Coordinator::tend(Time now) {
   }
   if (phase_ == Phase::winding_down && now >= wind_up_at_) {
     wind_up_at_ = os::kNever;
+    // The ranks of some hosts may have made a new group, in vain. For those the verdict stands again.
+    if (ruling_ && ruling_->world != kLaunch && !job_.observe) {
+      ruling_->world = kLaunch;
+      send_to_members(*ruling_, now);
+    }
     send_to_members(Order{generation_, Order::Kind::wind_up}, now);
   }
   if (phase_ == Phase::winding_down && !any_member(is_going)) {
@@ -168,9 +197,9 @@ void Coordinator::keep_in_touch(Time now) {
 void Coordinator::lose(const std::vector<Host*>& hosts, std::optional<Duration> silence, Time now) {
   std::vector<Host*> members;
   std::ranges::copy_if(hosts, std::back_inserter(members),
-                       [&](const Host* host) { return is_member(*host); });
+                       [&](const Host* host) { return is_member(*host) && !has_finished(*host); });
   std::ranges::sort(members, {}, &Host::place);
-  const bool is_news = !members.empty() && (phase_ == Phase::running || (change_ && !verdict_));
+  const bool is_news = !members.empty() && (phase_ == Phase::running || !verdict_);
   if (is_news) {
     const bool one = members.size() == 1;
     judge::Verdict verdict{
@@ -192,9 +221,14 @@ void Coordinator::lose(const std::vector<Host*>& hosts, std::optional<Duration> 
     }
   }
   for (Host* host : hosts) {
+    // The others, such as a rank 0 that still evaluates, may need nothing more of it.
+    if (is_member(*host) && has_finished(*host)) {
+      finished_places_.insert(*host->place);
+    }
     host->state = Host::State::lost;
     host->place.reset();
   }
+  answer_for_finished_hosts(now);
 }
 
 // Every rank gets it, so that a Job saves at one step on all hosts.
@@ -204,7 +238,7 @@ void Coordinator::pass_on_signal(const Host& host, Time now) {
   const std::string reason = host.name + " has had " + os::signal_name(signal);
   if (phase_ == Phase::gathering) {
     if (host.id == own_) {
-      end(128 + signal, reason, now);
+      end(128 + signal, reason, reason, now);
     }
   } else if (phase_ != Phase::ended && (!change_ || change_->growth || (ends_job && change_->signal == 0))) {
     change_ = {.signal = ends_job ? signal : 0, .reason = reason};
@@ -237,7 +271,8 @@ void Coordinator::run(Time now) {
 void Coordinator::rule(Ruling ruling, Time now, const Host* except) {
   verdict_ = ruling.verdict.kind;
   ruling.outlook = outlook(verdict_);
-  send_to_members(std::move(ruling), now, except);
+  send_to_members(ruling, now, except);
+  ruling_ = std::move(ruling);
 }
 
 void Coordinator::wind_down(Time now, Time wind_up_at) {
@@ -261,38 +296,48 @@ void Coordinator::conclude_generation(Time now) {
   const bool failed =
       (verdict_ && !job_.observe) || any_member([](const Pulse& pulse) { return pulse.status != 0; });
   if (change_ && change_->signal != 0) {
-    end(128 + change_->signal, "", now);
+    end(128 + change_->signal, "", change_->reason, now);
     return;
   }
   if (!change_ && !failed) {
-    end(0, "", now);
+    end(0, "", "the job has finished", now);
     return;
   }
   const bool by_change = change_ && !verdict_;
   const Outlook next = by_change ? Outlook{true, change_->reason} : outlook(verdict_);
   if (!next.restart) {
-    end(1, verdict_ ? "" : next.reason, now);
+    end(1, verdict_ ? "" : next.reason,
+        "the job has failed" + (ruling_ ? ": " + judge::printable(ruling_->verdict.summary, 400) : ""), now);
     return;
   }
   restarts_ += by_change || (verdict_ == judge::Kind::unreachable && settings_.elastic()) ? 0 : 1;
   restart_reason_ = next.reason;
+  // A Job grows only at a pause, which it can refuse if its state would not fit more ranks.
+  most_seats_ =
+      has_job_ && !(change_ && change_->growth) ? static_cast<int>(members_.size()) : settings_.max_hosts;
   phase_ = Phase::gathering;
   phase_began_ = now;
   enough_since_.reset();
 }
 
-void Coordinator::end(int status, std::string reason, Time now) {
+void Coordinator::end(int status, const std::string& reason, const std::string& for_spares, Time now) {
   phase_ = Phase::ended;
   phase_began_ = now;
-  ending_ = {status, std::move(reason)};
-  roster_.send_to_all(ending_, now);
+  for (Host* host : roster_.admitted()) {
+    roster_.send(std::vector{host}, End{status, host->place || host->id == own_ ? reason : for_spares}, now);
+  }
 }
 
 bool Coordinator::is_done(Time now) const {
-  return phase_ == Phase::ended && (now - phase_began_ >= kTimeForFarewells ||
-                                    std::ranges::none_of(roster_.admitted(), [&](const Host* it) {
-                                      return it->state == Host::State::present && it->id != own_;
-                                    }));
+  return phase_ == Phase::ended && std::ranges::none_of(roster_.admitted(), [&](const Host* it) {
+           return it->state == Host::State::present && it->id != own_ &&
+                  now - std::min(it->heard_at, phase_began_) < settings_.timeout(has_job_);
+         });
+}
+
+bool Coordinator::has_finished(const Host& host) const {
+  const Pulse& pulse = host.pulse;
+  return pulse.generation == generation_ && pulse.stage == Stage::over && pulse.status == 0 && !pulse.verdict;
 }
 
 bool Coordinator::is_member(const Host& host) const {

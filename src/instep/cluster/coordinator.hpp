@@ -26,6 +26,7 @@ class Coordinator {
   [[nodiscard]] Time next_round() const { return inquiry_ ? inquiry_->next_round() : os::kNever; }
   std::vector<Dispatch> take_outbox() { return std::exchange(roster_.outbox, {}); }
   Wastebasket& wastebasket() { return roster_.wastebasket; }
+  [[nodiscard]] bool has_ended() const { return phase_ == Phase::ended; }
   // The job has ended, and every host that will hear so has.
   [[nodiscard]] bool is_done(Time now) const;
 
@@ -52,6 +53,8 @@ class Coordinator {
   void begin_generation(const std::vector<Host*>& seats, Time now);
   void consider_newcomers(Time now);
 
+  void take_report(int place, Report report, Time now);
+  void answer_for_finished_hosts(Time now);
   void keep_in_touch(Time now);
   void lose(const std::vector<Host*>& hosts, std::optional<Duration> silence, Time now);
   void pass_on_signal(const Host& host, Time now);
@@ -59,10 +62,11 @@ class Coordinator {
   void rule(Ruling ruling, Time now, const Host* except = nullptr);
   void wind_down(Time now, Time wind_up_at);
   void conclude_generation(Time now);
-  void end(int status, std::string reason, Time now);
+  void end(int status, const std::string& reason, const std::string& for_spares, Time now);
 
   void send_to_members(const FromCoordinator& message, Time now, const Host* except = nullptr);
   [[nodiscard]] Outlook outlook(std::optional<judge::Kind> verdict) const;
+  [[nodiscard]] bool has_finished(const Host& host) const;
   [[nodiscard]] bool is_member(const Host& host) const;
   // Over the pulses of this generation's hosts. One that has yet to begin it counts as running.
   template <typename Test>
@@ -89,10 +93,12 @@ class Coordinator {
   bool has_job_ = false;
   int restarts_ = 0;
   std::string restart_reason_;
-  End ending_;
+  int most_seats_;  // in the next generation
 
   // Of the present generation.
   std::optional<judge::Kind> verdict_;
+  std::optional<Ruling> ruling_;
+  std::set<int> finished_places_;  // of hosts that have gone since their ranks finished
   std::optional<Change> change_;
   bool pause_asked_ = false;
   Time wind_up_at_ = os::kNever;

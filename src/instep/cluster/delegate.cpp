@@ -17,13 +17,22 @@ void drop_stacks(Report& report) {
   }
 }
 
-// What is too long for a letter loses its stacks, and then all of its details.
+void drop_calls(Report& report) {
+  for (WorldReport& world : report.worlds) {
+    for (GroupAccount& group :
+         world.testimony ? std::span(world.testimony->groups) : std::span<GroupAccount>()) {
+      group.followed &= std::exchange(group.open, {}).empty();
+    }
+  }
+}
+
+// What is too long for a letter loses its stacks, and then its calls, which are no longer compared.
 std::string fitted(FromHost message, Time now) {
   std::string body = encode(message, now);
   if (auto* report = std::get_if<Report>(&message); report != nullptr && body.size() > kMaxBodyBytes) {
     drop_stacks(*report);
     if (body = encode(message, now); body.size() > kMaxBodyBytes) {
-      std::ranges::for_each(report->worlds, [](WorldReport& world) { world.testimony.reset(); });
+      drop_calls(*report);
       body = encode(message, now);
     }
   }

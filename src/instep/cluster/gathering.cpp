@@ -40,7 +40,7 @@ std::string who_has_come(const Settings& settings, const std::vector<Host*>& sea
 }  // namespace
 
 void Coordinator::gather(Time now) {
-  const std::vector<Host*> seats = roster_.seating(now);
+  const std::vector<Host*> seats = roster_.seating(most_seats_, now);
   const bool enough = std::ssize(seats) >= settings_.min_hosts;
   enough_since_ = enough ? std::optional(enough_since_.value_or(now)) : std::nullopt;
   // A job that has begun loses time by waiting, and can take a latecomer in.
@@ -73,7 +73,7 @@ void Coordinator::give_up_gathering(const std::vector<Host*>& seats, Time now) {
                             .hint = "Each host must run the same command, and reach " + settings_.address +
                                     ".\n--rdzv-conf join_timeout=SECONDS sets how long to wait."}};
   roster_.send_to_all(std::move(ruling), now);
-  end(1, "", now);
+  end(1, "", "", now);
 }
 
 void Coordinator::begin_generation(const std::vector<Host*>& seats, Time now) {
@@ -84,6 +84,8 @@ void Coordinator::begin_generation(const std::vector<Host*>& seats, Time now) {
   ++generation_;
   phase_ = Phase::running;
   verdict_.reset();
+  ruling_.reset();
+  finished_places_.clear();
   change_.reset();
   failed_since_.reset();
   enough_since_.reset();
@@ -103,6 +105,7 @@ void Coordinator::begin_generation(const std::vector<Host*>& seats, Time now) {
   std::ranges::transform(seats, std::back_inserter(plan.hosts), &Host::name);
   for (; plan.place < std::ssize(seats); ++plan.place) {
     seats[plan.place]->place = plan.place;
+    seats[plan.place]->last_plan = generation_;
     seats[plan.place]->told_to_wait = false;
     roster_.send(*seats[plan.place], message, now);
   }
@@ -114,9 +117,11 @@ void Coordinator::consider_newcomers(Time now) {
     enough_since_.reset();
     return;
   }
-  const std::vector<Host*> seats = roster_.seating(now);
+  const std::vector<Host*> seats = roster_.seating(settings_.max_hosts, now);
   const std::set<const Host*> seated(seats.begin(), seats.end());
-  const bool grows = seats.size() > members_.size();
+  const bool is_ending =
+      !finished_places_.empty() || any_member([](const Pulse& it) { return it.stage == Pulse::Stage::over; });
+  const bool grows = seats.size() > members_.size() && !is_ending;
   for (Host* host : roster_.admitted()) {
     if (is_spare(host) && host->pulse.stage == Pulse::Stage::over &&
         !std::exchange(host->told_to_wait, true)) {

@@ -67,6 +67,17 @@ bool Inquiry::add(int host, Report report) {
   return --unanswered_ == 0;
 }
 
+Report Inquiry::report_of_finished_host(Time now) const {
+  const RankAccount rank{
+      judge::RankFacts{.launched = true, .ending = judge::Ending{now - std::chrono::minutes(1), 0}}, true};
+  Report report{generation_};
+  for (const auto& [world, it] : cases_) {
+    report.worlds.push_back(
+        {.world = world, .deserted = true, .testimony = Testimony{std::vector(shape_.ranks_per_host, rank)}});
+  }
+  return report;
+}
+
 Findings Inquiry::end_round(bool convicted) {
   Findings findings;
   bool pending = false;

@@ -17,6 +17,8 @@ class Inquiry {
   [[nodiscard]] Time asked_at(int host) const { return awaited_[host] ? began_ : os::kNever; }
   // Returns whether that was the round's last.
   bool add(int host, Report report);
+  // Stands in for a host that has gone since all of its ranks exited with status 0.
+  [[nodiscard]] Report report_of_finished_host(Time now) const;
   // The launch is not judged while a verdict on a world stands.
   Findings end_round(bool convicted);
 

@@ -9,7 +9,7 @@ namespace instep::cluster::wire {
 static constexpr auto last_of(Tag /*tag*/, judge::Kind /*any*/) { return judge::Kind::unreachable; }
 static constexpr auto last_of(Tag /*tag*/, journal::Lane /*any*/) { return journal::Lane::device; }
 static constexpr auto last_of(Tag /*tag*/, Pulse::Stage /*any*/) { return Pulse::Stage::stopping; }
-static constexpr auto last_of(Tag /*tag*/, Order::Kind /*any*/) { return Order::Kind::pause; }
+static constexpr auto last_of(Tag /*tag*/, Order::Kind /*any*/) { return Order::Kind::go_on; }
 
 static auto fields_of(Tag /*tag*/, journal::Site& it) { return std::tie(it.file, it.line); }
 static auto fields_of(Tag /*tag*/, journal::Frame& it) { return std::tie(it.file, it.function, it.line); }

@@ -112,7 +112,7 @@ struct Ruling {
 };
 
 struct Order {
-  enum class Kind : std::uint8_t { wind_up, signal, pause };
+  enum class Kind : std::uint8_t { wind_up, signal, pause, go_on };
 
   Generation generation = 0;
   Kind kind = Kind::wind_up;

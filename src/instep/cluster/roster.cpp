@@ -121,7 +121,7 @@ void Roster::remove(Host& host) {
   std::erase(admitted_, &host);
 }
 
-std::vector<Host*> Roster::seating(Time now) const {
+std::vector<Host*> Roster::seating(int most, Time now) const {
   if (admitted_.empty() || admitted_[0]->id != own_) {
     return {};
   }
@@ -131,8 +131,10 @@ std::vector<Host*> Roster::seating(Time now) const {
     for (Host* host : admitted_) {
       // One that has missed a few beats may be dead already.
       const bool ready = host->state == Host::State::present && now - host->heard_at < 4 * settings_.beat() &&
-                         host->pulse.signal == 0 && (host->place || host->pulse.stage == Pulse::Stage::over);
-      if ((host->place || host->id == own_) == seated && ready && std::ssize(chosen) < settings_.max_hosts &&
+                         host->pulse.signal == 0 &&
+                         (host->place || (host->pulse.stage == Pulse::Stage::over &&
+                                          host->pulse.generation >= host->last_plan));
+      if ((host->place || host->id == own_) == seated && ready && std::ssize(chosen) < most &&
           (!host->node_rank || node_ranks.insert(*host->node_rank).second)) {
         chosen.push_back(host);
       }

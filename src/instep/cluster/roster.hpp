@@ -16,6 +16,7 @@ struct Host {
   std::optional<int> node_rank;
   Pulse pulse;
   std::optional<int> place;  // in the latest generation, unless it has been lost since
+  Generation last_plan = 0;
   std::uint64_t last_number = 0;
   Time heard_at;
   Time told_at;
@@ -41,7 +42,7 @@ class Roster {
   [[nodiscard]] const std::vector<Host*>& admitted() const { return admitted_; }
   void remove(Host& host);
   // The hosts of a next generation, by place. Each keeps its place where it can.
-  [[nodiscard]] std::vector<Host*> seating(Time now) const;
+  [[nodiscard]] std::vector<Host*> seating(int most, Time now) const;
 
   std::vector<Dispatch> outbox;
   Wastebasket wastebasket;

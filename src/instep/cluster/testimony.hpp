@@ -111,7 +111,7 @@ struct WorldReport {
   WorldKey world = kLaunch;
   std::vector<Digest> digests;
   std::uint64_t incidents = 0;        // counts deaths, errors and departures
-  std::optional<Time> waiting_since;  // the youngest wait of some length
+  std::optional<Time> waiting_since;  // the oldest wait, also in a call that all have made
   Time active_at;                     // when a rank last made progress
   bool deserted = false;
   std::optional<Duration> step_timeout;
@@ -122,7 +122,7 @@ struct WorldReport {
 };
 
 // A shorter wait is part of any healthy job.
-inline constexpr std::chrono::milliseconds kStandstill{250};
+inline constexpr std::chrono::milliseconds kStandstill{300};
 
 std::vector<Stride> strides_of(const std::vector<Rank>& ranks);
 // Empty unless they are distinct ranks of a world of this size.

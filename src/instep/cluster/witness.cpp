@@ -68,22 +68,28 @@ void add_messages(const Group& group, Streams& streams) {
       }
     }
     // Until the source of a recv from any rank is known, so is not which send a later recv meets.
-    for (auto recv = mailbox.receives.begin();
-         recv != mailbox.receives.end() && recv->source != journal::kAnyRank; ++recv) {
-      add(recv->source, ~std::uint64_t{0}, *recv);
+    // Its own stream has no sender, and shows that it waits.
+    for (const Entry& recv : mailbox.receives) {
+      add(recv.source, ~std::uint64_t{0}, recv);
+      if (recv.source == journal::kAnyRank) {
+        break;
+      }
     }
   }
 }
 
-Streams streams_of(const judge::Ledger& ledger, Span here) {
+Streams streams_of(const judge::Ledger& ledger, Span here, Time now) {
   Streams streams;
   Streams messages;
   for (const auto& [id, group] : ledger.groups()) {
     const std::size_t before = streams.size();
     add_collectives(group, here, streams);
     add_messages(group, messages);
-    if (!group.closed.empty() && &group != &ledger.default_group() && streams.size() == before &&
-        group.mailboxes.empty() && group.lost.empty()) {
+    const bool has_calls = streams.size() != before || !group.mailboxes.empty() || !group.lost.empty();
+    if (!group.closed.empty() && &group != &ledger.default_group() &&
+        (!has_calls || std::ranges::all_of(group.closed, [&](const auto& it) {
+          return now - it.second.at >= judge::Ledger::kEvidenceKept;
+        }))) {
       streams[key_of(group, Stream::Kind::closing, 0)] = {.kind = Stream::Kind::closing, .group = &group};
     }
   }
@@ -126,7 +132,7 @@ Digest digest_of(StreamKey key, const Stream& stream, std::uint32_t compare) {
 }
 
 void settle(const WorldProbe& probe, judge::Ledger& ledger, Span here, Time now) {
-  const Streams streams = streams_of(ledger, here);
+  const Streams streams = streams_of(ledger, here, now);
   std::vector<journal::GroupId> destroyed;
   for (const Advance& advance : probe.advances) {
     const auto found = streams.find(advance.stream);
@@ -150,11 +156,9 @@ void settle(const WorldProbe& probe, judge::Ledger& ledger, Span here, Time now)
   }
 }
 
-std::optional<Time> youngest_wait(const judge::Ledger& ledger, Span here, Time now) {
-  std::optional<Time> youngest;
-  const auto consider = [&](Time since) {
-    youngest = now - since < kStandstill ? youngest : std::max(youngest.value_or(since), since);
-  };
+std::optional<Time> oldest_wait(const judge::Ledger& ledger, Span here) {
+  std::optional<Time> oldest;
+  const auto consider = [&](Time since) { oldest = std::min(oldest.value_or(since), since); };
   for (Rank rank = here.first; rank < here.end(); ++rank) {
     for (const auto& [thread, wait] : ledger.rank(rank).waits) {
       consider(wait.since);
@@ -165,7 +169,7 @@ std::optional<Time> youngest_wait(const judge::Ledger& ledger, Span here, Time n
       consider(call.seen);
     }
   }
-  return youngest;
+  return oldest;
 }
 
 }  // namespace
@@ -175,13 +179,13 @@ WorldReport answer(const WorldProbe& probe, judge::Ledger& ledger, Span here,
   settle(probe, ledger, here, now);
   WorldReport report{.world = probe.world,
                      .incidents = ledger.incidents(),
-                     .waiting_since = youngest_wait(ledger, here, now),
+                     .waiting_since = oldest_wait(ledger, here),
                      .active_at = Time::min()};
   std::map<StreamKey, std::uint32_t> to_compare;
   for (const Advance& advance : probe.advances) {
     to_compare[advance.stream] = advance.compare;
   }
-  for (const auto& [key, stream] : streams_of(ledger, here)) {
+  for (const auto& [key, stream] : streams_of(ledger, here, now)) {
     report.digests.push_back(digest_of(key, stream, to_compare[key]));
   }
   for (const judge::RankFacts* rank : facts) {

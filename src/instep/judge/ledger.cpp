@@ -347,9 +347,7 @@ void Ledger::close(Group& group, Rank rank, const journal::Record& record, Time 
   } else {
     groups_.erase(GroupId{group.id});
   }
-  // By then such calls have had their verdict, or were only abandoned.
-  constexpr std::chrono::seconds kKept{5};
-  for (; !destroyed_.empty() && now - destroyed_.front().second >= kKept; destroyed_.pop_front()) {
+  for (; !destroyed_.empty() && now - destroyed_.front().second >= kEvidenceKept; destroyed_.pop_front()) {
     if (auto old = groups_.extract(destroyed_.front().first)) {
       stop_following(old.mapped());
     }

@@ -101,6 +101,9 @@ class Ledger {
   // With this many calls open, a rank's next call waits.
   static constexpr std::size_t kMaxOpenCalls = 65536;
 
+  // The open calls of a group that all have destroyed have had their verdict by then, or were only abandoned.
+  static constexpr std::chrono::seconds kEvidenceKept{5};
+
   struct RankState {
     bool joined = false;
     std::size_t open_calls = 0;
@@ -130,7 +133,10 @@ class Ledger {
   // For a host that sees only its own ranks. All parties have made their oldest `count` calls alike.
   void settle(GroupId id, journal::Lane lane, std::size_t count, Time now);
   void settle(GroupId id, Group::Address address, Rank sender, std::size_t count, Time now);
-  void forget(GroupId id) { groups_.erase(id); }
+  void forget(GroupId id) {
+    stop_following(id);
+    groups_.erase(id);
+  }
   void stop_following(GroupId id) { stop_following(groups_.at(id)); }
   // Counts the records that may lead to a verdict without anybody waiting.
   [[nodiscard]] std::uint64_t incidents() const { return incidents_; }

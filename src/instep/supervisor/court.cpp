@@ -150,6 +150,8 @@ Court::Outcome Court::enter(cluster::Ruling ruling, os::Time now) {
     sample(by_rank, now);
     publish(std::move(ruling.verdict), true, by_rank);
     outcome.verdict = true;
+  }
+  if (ruling.world == cluster::kLaunch) {
     wind_up(now);
   }
   details_from_afar_.clear();
@@ -172,11 +174,13 @@ void Court::wind_up(os::Time now) {
 }
 
 void Court::enforce(World& world, os::Time now, Outcome& outcome) {
-  if (standing_.contains(world.id) && world.regrouped()) {
+  if (standing_.contains(world.id) && world.regrouped() && !(world.is_shared() && dismissed_)) {
     standing_.erase(world.id);
     world.stop_at = os::kNever;
     outcome.regrouped |= world.of_launched_ranks;
-    events_.push({.kind = Event::Kind::regrouped});
+    if (!world.is_shared()) {  // of those, only the coordinator knows
+      events_.push({.kind = Event::Kind::regrouped});
+    }
   } else if (now >= world.stop_at && !registry_.jobs.hand_over_is_busy(now)) {
     world.stop_at = os::kNever;
     outcome.stop_job |= world.of_launched_ranks;

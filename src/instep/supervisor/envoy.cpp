@@ -127,8 +127,9 @@ bool Envoy::leave(os::Time now) {
       link_->close();
     }
   }
-  return !is_admitted() || link_->is_broken() || delegate_->silence(now) || now - *left_at_ >= kTimeToLeave ||
-         (coordinator_ && coordinator_->is_done(now));
+  return !is_admitted() || link_->is_broken() || delegate_->silence(now) ||
+         (coordinator_ && coordinator_->has_ended() ? coordinator_->is_done(now)
+                                                    : now - *left_at_ >= kTimeToLeave);
 }
 
 }  // namespace instep::supervisor

@@ -173,7 +173,8 @@ void Supervisor::reap() {
 void Supervisor::prepare_attempt() {
   attempt_.reset();
   start_cold_at_ = now_ + kTimeToWarmUp;
-  if (warm_ != nullptr) {
+  // The question of a launch that was called off is still open.
+  if (warm_ != nullptr && !std::exchange(warm_asked_, true)) {
     warm_->ask();
   }
   launch_when_ready();
@@ -198,6 +199,7 @@ void Supervisor::launch_when_ready() {
   if (readiness == Readiness::unknown) {
     return;
   }
+  warm_asked_ = false;
   relay_.divert_errors(false);
   attempt_.emplace(settings_, placement_ ? &*placement_ : nullptr, events_, relay_, vault_,
                    [this](auto verdict) { return forecast(verdict); });

@@ -81,6 +81,7 @@ class Supervisor {
   std::optional<Placement> placement_;
   std::optional<Attempt> attempt_;  // none while the warm parent gets ready
   os::Time start_cold_at_;
+  bool warm_asked_ = false;
   int attempt_number_ = 0;
   int restarts_ = 0;  // a change of hosts is none
   std::optional<Signal> stop_signal_;

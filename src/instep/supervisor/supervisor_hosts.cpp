@@ -38,7 +38,7 @@ void Supervisor::turn_among_hosts() {
     keep_in_touch();
   }
   envoy_->flush(now_);
-  if (ending_ && !running_ && envoy_->leave(now_)) {
+  if (ending_ && !running_ && (envoy_->leave(now_) || impatient_)) {
     envoy_.reset();
     const bool in_verdict = judged_between_attempts_ || (attempt_ && attempt_->verdict());
     if (!in_verdict && !ending_->reason.empty()) {
@@ -117,7 +117,7 @@ void Supervisor::obey(cluster::Plan& plan) {
   }
   if (placement_) {
     events_.push({.kind = Event::Kind::restarting, .text = plan.reason, .number = ++attempt_number_});
-    vault_.next_attempt();
+    vault_.next_attempt(plan.restarts > restarts_);
   }
   attempt_.reset();
   restarts_ = plan.restarts;
@@ -134,7 +134,7 @@ void Supervisor::obey(cluster::Plan& plan) {
                           std::to_string(it.hosts.size()) + R"(, "place": )" + std::to_string(it.place) +
                           "}"});
   running_ = true;
-  pause_asked_ = judged_between_attempts_ = false;
+  pause_asked_ = judged_between_attempts_ = detached_ = false;
   prepare_attempt();
 }
 
@@ -152,6 +152,12 @@ void Supervisor::obey(cluster::Ruling& ruling) {
     placement_->name_hosts(ruling.verdict);
   }
   if (attempt_ && is_current(ruling.generation)) {
+    // The coordinator has given this host up, and no longer follows its ranks.
+    if (settings_.observe && ruling.verdict.kind == judge::Kind::unreachable &&
+        std::ranges::binary_search(ruling.verdict.culprits, placement_->here().first)) {
+      detached_ = true;
+      attempt_->go_on_alone(now_);
+    }
     attempt_->rule(std::move(ruling), now_);
     return;
   }
@@ -174,6 +180,10 @@ void Supervisor::obey(cluster::Word& word) {
 
 void Supervisor::obey(cluster::Order& order) {
   using Kind = cluster::Order::Kind;
+  if (order.kind == Kind::go_on) {
+    events_.push({.kind = Event::Kind::regrouped});
+    return;
+  }
   if (!running_ || !is_current(order.generation)) {
     return;
   }
@@ -201,7 +211,7 @@ void Supervisor::obey(cluster::Refusal& refusal) {
 
 void Supervisor::obey(cluster::End& end) {
   ending_ = std::move(end);
-  if (running_ && attempt_) {
+  if (running_ && attempt_ && !detached_) {
     attempt_->wind_up(now_);  // it was lost, and has woken too late
   }
   running_ &= attempt_.has_value();

@@ -31,8 +31,8 @@ bool Vault::lacks_steps() const {
   });
 }
 
-void Vault::next_attempt() {
-  earlier_failures_ = failures_without_progress();
+void Vault::next_attempt(bool after_failure) {
+  earlier_failures_ = std::min(failures_without_progress(), earlier_failures_ + (after_failure ? 1 : 0));
   ++attempt_;
   for (auto& [circle, course] : courses_) {
     course.reached_ever = std::max(course.reached_ever, course.reached);

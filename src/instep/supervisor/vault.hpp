@@ -36,7 +36,7 @@ class Vault {
   [[nodiscard]] int failures_without_progress() const;
   // Whether this attempt has committed steps that no copy has.
   [[nodiscard]] bool lacks_steps() const;
-  void next_attempt();
+  void next_attempt(bool after_failure = true);
 
   // With no memory, it drops the copy.
   void deposit(Circle circle, const std::string& name, std::string path, os::Descriptor memory);

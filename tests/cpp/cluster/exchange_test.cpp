@@ -94,6 +94,36 @@ TEST_F(Exchange, TrafficDoesNotGrowWithTheRateOfCalls) {
   EXPECT_EQ(ledgers[0].rank(0).open_calls + ledgers[1].rank(1).open_calls, 0);
 }
 
+TEST_F(Exchange, ASlowCallCostsNoDetailsAndALateRankFewAndFewer) {
+  const auto wait_for = [&](Duration duration) {
+    for (const Time end = ranks.now + duration; ranks.now < end;) {
+      round();
+    }
+    return std::exchange(details, 0) / 2;
+  };
+  both_reduce(1);
+  ranks.write(0, {.kind = Record::Kind::wait_began, .group = kDefaultGroup, .thread = 1000});
+  round();
+  EXPECT_EQ(wait_for(1500ms), 0);
+  ranks.write(0, {.kind = Record::Kind::wait_ended, .thread = 1000});
+  call(0, {.op = Op::barrier});
+  EXPECT_LE(wait_for(10s), 12);
+}
+
+TEST_F(Exchange, AGroupThatIsDestroyedWithAnUnansweredRecvIsForgottenToo) {
+  const journal::GroupId group{2};
+  ranks.write(0, {.group = group, .call = {.op = Op::recv, .root = 1}});
+  for (const Rank rank : {0, 1}) {
+    ledgers[rank].add_group(group, "1", {0, 1}, 30min, 5);
+    ranks.write(rank, {.kind = Record::Kind::closed, .group = group});
+  }
+  for (int rounds = 0; rounds < 80; ++rounds) {
+    round();
+  }
+  EXPECT_EQ(ledgers[0].groups().size() + ledgers[0].rank(0).open_calls, 1);
+  EXPECT_FALSE(verdict);
+}
+
 TEST_F(Exchange, OneDifferentCallAmongThousandsIsFoundWithinASecond) {
   both_reduce(12345);
   call(0, {.op = Op::all_reduce, .count = 8});

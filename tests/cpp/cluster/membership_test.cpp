@@ -144,6 +144,8 @@ TEST(Membership, ASignalGoesToAllRanksAndEndsTheJobUnlessItsHostCanBeSpared) {
     ModelledJob job(2, 3);
     start_with_job(job, 3);
     job.hosts[host].pulse.signal = signal;
+    job.hosts[host].pulse.stage = Pulse::Stage::stopping;
+    job.run_for(1s);
     job.hosts[host].pulse.stage = Pulse::Stage::over;
     job.run_for(1s);
     EXPECT_EQ(job.hosts[1].heard<Order>().at(0).signal, signal);
@@ -162,6 +164,65 @@ TEST(Membership, TheJobEndsOnlyWhenAllHostsHaveFinished) {
   job.hosts[1].pulse.stage = Pulse::Stage::over;
   job.run_for(1s);
   EXPECT_EQ(job.hosts[0].heard<End>().at(0).status, 0);
+}
+
+TEST(Membership, AHostThatGoesAfterItsRanksHaveFinishedIsNoFault) {
+  for (const bool by_signal : {false, true}) {
+    ModelledJob job(2, 2);
+    start_with_job(job, 2);
+    job.hosts[1].pulse.stage = Pulse::Stage::over;
+    job.hosts[1].pulse.signal = by_signal ? SIGTERM : 0;
+    job.run_for(1s);
+    if (by_signal) {
+      job.hosts[1].delegate.send(Farewell{}, job.now);
+      job.run_for(1s);
+    }
+    job.hosts[1].cut_off = true;
+    job.run_for(60s);
+    job.hosts[0].pulse.stage = Pulse::Stage::over;
+    job.run_for(1s);
+    EXPECT_FALSE(job.hosts[0].ruled_at);
+    EXPECT_TRUE(job.hosts[0].heard<Order>().empty());
+    EXPECT_EQ(job.hosts[0].heard<End>().at(0).status, 0);
+  }
+}
+
+TEST(Membership, AHostThatFailsByItselfIsNamedAlsoToASpare) {
+  ModelledJob job(2, 2);
+  job.restarts = false;
+  start_with_job(job, 3);
+  job.hosts[1].pulse = {.generation = 1, .stage = Pulse::Stage::stopping, .status = 1};
+  job.hosts[1].delegate.show(job.hosts[1].pulse, job.now);
+  job.hosts[1].delegate.send(Farewell{}, job.now);
+  job.run_for(1s);
+  EXPECT_EQ(job.hosts[0].heard<Ruling>().at(0).verdict.summary, "host host1 has left the job");
+  EXPECT_EQ(job.hosts[2].heard<End>().at(0).reason, "the job has failed: host host1 has left the job");
+}
+
+TEST(Membership, AnEndedJobWaitsForFarewellsAndAdmitsNoHostOfTheNextLaunch) {
+  ModelledJob job(2, 2);
+  start_with_job(job, 2);
+  job.hosts[0].pulse.stage = job.hosts[1].pulse.stage = Pulse::Stage::over;
+  job.run_for(1s);
+  const ModelledHost& next = job.add();
+  job.run_for(6s);
+  EXPECT_FALSE(job.coordinator.is_done(job.now));
+  EXPECT_FALSE(next.delegate.is_admitted());
+  job.hosts[1].delegate.send(Farewell{}, job.now);
+  job.run_for(100ms);
+  EXPECT_TRUE(job.coordinator.is_done(job.now));
+}
+
+TEST(Membership, AJobGrowsOnlyAtAPauseWhichItCanRefuse) {
+  ModelledJob job(2, 4);
+  start_with_job(job, 2);
+  job.add();
+  job.run_for(1s);
+  job.hosts[1].pulse = {.generation = 1, .status = 1, .verdict = Kind::killed};
+  job.run_for(1s);
+  EXPECT_EQ(job.hosts[0].heard<Plan>().at(1).hosts.size(), 2);
+  job.run_for(6s);
+  EXPECT_EQ(job.hosts[0].heard<Plan>().at(2).hosts.size(), 3);
 }
 
 TEST(Security, AHostWithAnotherTokenIsNeverAdmittedAndLearnsWhy) {

@@ -186,7 +186,8 @@ class ModelledJob {
       host.pulse.verdict = ruling->verdict.kind;
       host.pulse.status = 1;
       host.pulse.stage = Stage::over;
-    } else if (const auto* order = std::get_if<Order>(&message)) {
+    } else if (const auto* order = std::get_if<Order>(&message);
+               order != nullptr && order->kind != Order::Kind::go_on) {
       host.pulse.paused |= order->kind == Order::Kind::pause;
       host.pulse.status |= host.pulse.paused ? 0 : 1;
       host.pulse.stage = Stage::over;

@@ -124,6 +124,24 @@ def test_cycle_across_hosts_is_proved_and_the_ranks_can_make_a_new_group(hosts):
         assert "all ranks have made a new group" in result.stderr
 
 
+def test_verdict_stands_on_a_host_whose_ranks_make_a_new_group_in_vain(hosts):
+    script(
+        hosts,
+        """
+        try:
+            dist.recv(torch.ones(1), 1 - rank)
+        except dist.DistBackendError:
+            time.sleep(600 * rank)
+            dist.destroy_process_group()
+        dist.init_process_group("gloo")
+        """,
+    )
+    for result in hosts.run(2):
+        assert (result.status, result.verdict["kind"]) == (1, "mismatch"), result.stderr
+        assert "new group" not in result.stderr
+        assert result.stderr.splitlines()[-1].startswith("  Stacks and logs: instep explain ")
+
+
 FAULTS = {
     "left": ("sys.exit(0)", "exit"),  # its interpreter may still be shutting down
     "killed": ("os.kill(os.getpid(), 9)", "killed by SIGKILL"),
@@ -201,6 +219,28 @@ def test_observing_stops_nothing_until_a_rank_fails(hosts):
     )
     results = hosts.run(2, "--observe")
     assert [(result.status, result.verdict["culprits"]) for result in results] == [(1, [1])] * 2
+
+
+@slow
+def test_observed_host_that_was_given_up_runs_to_its_own_end(hosts):
+    hosts.write("""
+        import os, sys, time
+        print("up", flush=True)
+        while not os.path.exists("end"):
+            time.sleep(0.05)
+        sys.exit(int(os.environ["RANK"]))
+    """)
+    first, second = hosts.start(2, "--observe", "--host-timeout", 8)
+    second.wait_for("up")
+    second.freeze()
+    first.wait_for("has not answered")
+    second.thaw()
+    second.wait_for("has not answered")
+    (first.folder / "end").touch()
+    assert first.wait().status == 0
+    assert second.process.poll() is None
+    (second.folder / "end").touch()
+    assert second.wait().status == 1
 
 
 def test_interrupt_on_one_host_ends_all(hosts):
