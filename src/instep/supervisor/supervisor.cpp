@@ -149,8 +149,11 @@ void Supervisor::on_signal(const Signal& signal) {
     attempt_->pass_on(signal, now_);
   } else if (!stop_signal_) {
     stop_signal_ = signal;
-    events_.push({.text = os::signal_name(signal.number) + ": stopping the ranks" +
-                          (signal.number == SIGINT ? "; press Ctrl-C again to kill them" : "")});
+    // A scheduler signals all hosts, and another's word of it may have come first.
+    if (!(envoy_ && running_ && attempt_ && attempt_->was_stopped()) || signal.number == SIGINT) {
+      events_.push({.text = os::signal_name(signal.number) + ": stopping the ranks" +
+                            (signal.number == SIGINT ? "; press Ctrl-C again to kill them" : "")});
+    }
     if (attempt_) {
       attempt_->stop(signal.number, settings_.shutdown_timeout, now_);
     }
