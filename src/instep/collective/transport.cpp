@@ -17,6 +17,25 @@ void add(std::atomic<Number>& counter, int change) {
 // `help` gives up where `wait` would sleep.
 constexpr os::Time kNoSleep = os::Time::min();
 
+// Beside a bridge, a wait that is not over at once is mostly for the network, whose threads need the core.
+class Pace {
+ public:
+  explicit Pace(bool beside_bridge) : beside_bridge_(beside_bridge) {}
+
+  bool spin() { return (!beside_bridge_ || ++turns_ < kTurnsBesideBridge) && spinner_.spin(); }
+  void restart() {
+    turns_ = 0;
+    spinner_.restart();
+  }
+
+ private:
+  static constexpr std::uint64_t kTurnsBesideBridge = 80;
+
+  bool beside_bridge_;
+  std::uint64_t turns_ = 0;
+  os::Spinner spinner_;
+};
+
 }  // namespace
 
 Transport::Transport(std::shared_ptr<const Segment> segment, Rank rank)
@@ -97,7 +116,7 @@ bool Transport::advance() {
 template <typename Done>
 bool Transport::drive(Done done, os::Time deadline, SleepListener* listener) {
   os::Bell& bell = segment_.bell(rank_);
-  os::Spinner spinner;
+  Pace spinner(bridge_ != nullptr);
   while (!done()) {
     std::unique_lock engine(engine_mutex_, std::try_to_lock);
     if (engine) {
