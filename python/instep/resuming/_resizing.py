@@ -93,8 +93,8 @@ class Resizing:
         job, old = self._job, [it["dicts"] for it in ranks]
         for name in old[0] if job.link.rank == 0 else ():
             kept, gone = ([it[name] for it in its] for its in (old[: job.link.size], old[job.link.size :]))
-            if lost := [key for it in gone for key in it if not _has_alike(kept, key, it[key])]:
-                keys = ", ".join(map(repr, dict.fromkeys(lost)))
+            if lost := _keys_lost(kept, gone):
+                keys = ", ".join(map(repr, lost))
                 job.warn_once(f"the ranks that are gone had their own {keys} in state[{name!r}], now dropped")
         if job.link.rank < len(ranks):
             return dict(old[job.link.rank])
@@ -156,8 +156,12 @@ def _common(old: list[dict[Any, Any]], made: dict[Any, Any]) -> dict[Any, Any]:
     return values
 
 
-def _has_alike(dicts: list[dict[Any, Any]], key: Any, value: Any) -> bool:
-    return any(key in it and _alike(it[key], value) for it in dicts)
+def _keys_lost(kept: list[dict[Any, Any]], gone: list[dict[Any, Any]]) -> list[Any]:
+    lost = []
+    for key, value in (item for it in gone for item in it.items()):
+        if key not in lost and not any(key in it and _alike(it[key], value) for it in kept):
+            lost.append(key)
+    return lost
 
 
 def _all_alike(values: list[Any]) -> bool:

@@ -65,7 +65,9 @@ def read_in_legs(launch, folder, readers, sizes, draw):
 
         run = launch(body, size)
         assert run.results, run.verdict
-        assert not run.events("warning") and not run.events("restarting")
+        assert not run.events("restarting")
+        # Many planted skips get a warning of their own.
+        assert all("which is over 1%" in it["text"] for it in run.events("warning"))
         for of_rank in run.results:
             for its, more in zip(notes, of_rank, strict=True):
                 its += [(leg, *it) for it in more]
@@ -90,6 +92,8 @@ def check(reader, notes, sizes):
 
 def test_each_sample_comes_once_through_many_sizes_in_one_epoch(launch, tmp_path):
     read_in_legs(launch, tmp_path, READERS, [2, 3, 3, 1, 2], random.Random(0))
+    # The first has ended after an undisturbed epoch, and the second in a loop that was dealt again.
+    assert [torch.load(tmp_path / f"{it}/reader/left.pt")["format"] for it in (0, 1)] == [1, 3]
 
 
 @pytest.mark.slow
