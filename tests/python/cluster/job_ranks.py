@@ -29,11 +29,11 @@ class Counter:
         for value in self.job.batches(data):
             with self.job.step(undo=undo) as step:
                 self.optimizer.zero_grad()
+                step.record(value=value)
                 loss = -self.model(torch.tensor([float(value)], dtype=torch.float64))
                 if before(step, value) != "no backward":
                     loss.backward()
                     self.optimizer.step()
-                step.record(value=value)
                 if undo:
                     after(step)
             self.committed += [value] if step.committed and not step.filler else []
@@ -144,7 +144,7 @@ class Traveller(Trainee):
     def reach(self, place):
         fault = self.faults[self.attempt] if self.attempt < len(self.faults) else ()
         if fault == (self.rank, place, self.steps(), "wait"):
-            print("waiting", flush=True)
+            print("at the fault", flush=True)
             while not os.path.exists("go"):
                 time.sleep(0.02)
         elif fault[3:] != ("wait",):

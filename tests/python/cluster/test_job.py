@@ -102,10 +102,10 @@ def test_a_lost_host_and_a_lost_coordinator_cost_nothing_without_a_shared_disk(h
     faults = [(1, "backward", 2, KILL), (1, "forward", 5, "wait"), (0, "forward", 9, "wait")]
     calm_and_disturbed(hosts, faults, {"checkpoint_dir": "saved"}, uneven=1)
     coordinator, second = hosts.start(2, "--host-timeout", 5, env=TESTS)
-    second.wait_for("waiting", timeout=150)
+    second.wait_for("at the fault", timeout=150)
     second.kill()
     replacement = hosts.add(node_rank=1)
-    coordinator.wait_for("waiting", timeout=150)
+    coordinator.wait_for("at the fault", timeout=150)
     assert [event["step"] for event in replacement.events("resumed")] == [15, 5]
     coordinator.kill()
 
@@ -141,13 +141,13 @@ def test_kills_lose_nothing_on_a_backend_that_is_not_gloo(hosts, nccl_like):
 
 @slow
 @pytest.mark.parametrize("shared", [False, True], ids=["own folders", "shared folder"])
-def test_a_signal_to_one_host_saves_on_all(hosts, shared):
+def test_a_signal_to_the_coordinator_saves_on_all_hosts(hosts, shared):
     folder = hosts.shared / "saved" if shared else Path("saved")
     job = {"checkpoint_dir": str(folder), "checkpoint_every": 0, "keep": 2}
     calm_and_disturbed(hosts, [(3, "forward", 5, "wait")], job, seconds_a_step=0.2)
-    second = hosts.start(2, ranks=2, env=TESTS)[1]
-    second.wait_for("waiting", timeout=200)
-    second.process.send_signal(signal.SIGTERM)
+    coordinator, second = hosts.start(2, ranks=2, env=TESTS)
+    second.wait_for("at the fault", timeout=200)
+    coordinator.process.send_signal(signal.SIGTERM)
     (second.folder / "go").touch()
     for result in hosts.wait():
         assert (result.status, result.verdict) == (128 + signal.SIGTERM, None), result.stderr
@@ -167,11 +167,11 @@ def test_the_save_of_a_host_that_was_cut_off_does_not_win(hosts):
     faults = [(1, "forward", 5, "wait"), (1, "forward", 7, "wait")]
     calm_and_disturbed(hosts, faults, {"checkpoint_dir": str(folder)})
     coordinator, frozen = hosts.start(2, "--host-timeout", 5, env=TESTS)
-    frozen.wait_for("waiting", timeout=150)
+    frozen.wait_for("at the fault", timeout=150)
     frozen.freeze()
     eventually(lambda: coordinator.events("verdict"), 60)
     replacement = hosts.add(node_rank=1)
-    replacement.wait_for("waiting", timeout=150)
+    replacement.wait_for("at the fault", timeout=150)
     frozen.thaw()
     assert frozen.wait().status == 1
     assert saved_steps(folder / "2")[0] == 5
