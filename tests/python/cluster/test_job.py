@@ -61,9 +61,10 @@ def saved_steps(folder):
     return sorted(torch.load(path)["job"]["step"] for path in folder.glob("step-*.pt"))
 
 
-def test_steps_are_skipped_filled_and_stopped_as_on_one_host(hosts):
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=slow)])
+def test_steps_are_skipped_filled_and_stopped_as_on_one_host(hosts, count):
     program(hosts, "steps(out)")
-    hosts.start(2, ranks=2, env=TESTS)
+    hosts.start(count, ranks=4 // count, env=TESTS)
     check_finished(hosts)
     ranks = [torch.load(hosts.shared / f"steps-{rank}") for rank in range(4)]
 
@@ -130,6 +131,18 @@ def test_a_kill_in_each_part_of_training_loses_nothing(hosts, options):
     hosts.start(2, ranks=2, env=TESTS)
     check_same_bits(hosts, 4)
     assert len(hosts[0].events("restarting")) == len(places)
+
+
+@slow
+def test_a_rank_that_leaves_the_loop_alone_is_named(hosts):
+    program(
+        hosts,
+        "counter = Counter()",
+        "counter.run(range(9), after=lambda _: counter.rank == 1 and counter.job.step_count == 4 and exit())",
+    )
+    for result in hosts.run(2, "--max-restarts", 0, env=TESTS, timeout=200):
+        assert (result.verdict["kind"], result.verdict["culprits"]) == ("left", [1]), result.stderr
+        assert "call job.stop()" in result.verdict["hint"]
 
 
 @slow
