@@ -15,6 +15,7 @@ SCRATCH_VARIABLE = "_INSTEP_SCRATCH"  # a folder that goes when the job does
 STATE_VARIABLE = "_INSTEP_STATE"  # where Jobs with no checkpoint_dir are saved
 COPIES_VARIABLE = "_INSTEP_COPIES"  # set where the supervisor keeps Jobs' state in memory
 GENERATION_VARIABLE = "_INSTEP_GENERATION"  # set only in a job of several hosts
+LAUNCH_VARIABLE = "_INSTEP_LAUNCH"  # likewise; unlike the run's id, it is new after a requeue
 RUN_VARIABLE = "_INSTEP_RUN"  # the run's id, also under `watch`
 # These are for a rank itself, and not for its children.
 SEED_VARIABLE = "_INSTEP_SEED"

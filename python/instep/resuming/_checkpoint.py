@@ -23,7 +23,14 @@ SHARDED_FORMAT = 2  # the same, with the tensors of sharded entries in a folder 
 # Either of them, in a loop that another number of ranks began. An earlier instep would misread its places.
 RESIZED_FORMAT = 3
 
+_GENERATIONS_A_LAUNCH = 100_000
+
 Checkpoint = dict[str, Any]
+
+
+def is_of_this_launch(checkpoint: Checkpoint) -> bool:
+    """Across hosts. Such a state goes before any that a late host brings from another launch."""
+    return bool(checkpoint["job"].get("launch", ("",))[0] == os.environ.get(_boot.LAUNCH_VARIABLE))
 
 
 @dataclasses.dataclass
@@ -34,18 +41,18 @@ class Identity:
     first_random: str  # a digest of all ranks' torch generators when the Job was made
     first_of_rank_0: str  # the same of one, for any number of ranks
     generation: int = 0  # rises with each resumption
-    launch: tuple[str, int] = ("", 0)  # across hosts: the run, and its generation of ranks
+    launch: tuple[str, int] = ("", 0)  # across hosts: which it is, and its generation of ranks
 
-    def count_generation(self, resumed: Checkpoint | None) -> None:
-        """Across hosts it rises as the run's does, and so passes a cut-off host's that nobody has seen."""
+    def count_generation(self, resumed: Checkpoint | None = None, highest_seen: int = -1) -> None:
+        """Across hosts it must also pass those of states that nobody has seen, such as a cut-off host's."""
         facts: dict[str, Any] = resumed["job"] if resumed else {"generation": -1}
-        run, number = (
-            os.environ.get(_boot.RUN_VARIABLE, ""),
-            int(os.environ.get(_boot.GENERATION_VARIABLE, 0)),
-        )
-        its_run, its_number = facts.get("launch", ("", 0))
-        passed = number - its_number if its_run == run and its_number < number else number
-        self.generation, self.launch = facts["generation"] + max(passed, 1), (run if number else "", number)
+        number = int(os.environ.get(_boot.GENERATION_VARIABLE, 0))
+        last, (its_launch, its_number) = max(facts["generation"], highest_seen), facts.get("launch", ("", 0))
+        self.launch = os.environ.get(_boot.LAUNCH_VARIABLE, ""), number
+        if its_launch == self.launch[0]:
+            self.generation = last + max(number - its_number, 1)
+        else:
+            self.generation = (last // _GENERATIONS_A_LAUNCH + 1) * _GENERATIONS_A_LAUNCH + number
 
     def go_on_from(self, checkpoint: Checkpoint, ranks: int) -> bool:
         """Returns whether this launch made the Job in another random state than the first."""

@@ -303,7 +303,7 @@ class Custody:
                 self._go_on_from(found)
                 large = copy >= 0 and os.fstat(copy).st_size > _copies.KEPT_BYTES
                 self._drops_copy = large and job.link.place == 0 and job.link.size > 1
-            self.identity.count_generation(found.checkpoint if found else None)
+            self.identity.count_generation(*((found.checkpoint, found.highest_generation) if found else ()))
             if job.link.spans_hosts:  # a new host's supervisor knows of no earlier attempt
                 reached_last = max(map(int, job.link.team.exchange(JobCall.START, b"%d" % reached_last)))
             lost = _donor.count_steps(self, job.step_count, reached_last)
@@ -319,6 +319,7 @@ class Custody:
     def _go_on_from(self, found: _restoring.Found) -> None:
         job, identity, checkpoint, path = self.job, self.identity, found.checkpoint, found.path
         facts = checkpoint["job"]
+        self.saver.folder.spare_other_jobs(facts["id"])
         self._load(checkpoint, path)
         job.refresh()
         self.recorder.refresh()

@@ -17,7 +17,7 @@ import torch
 from instep._core import Refused
 from instep.job._team import tell
 from instep.rank._boot import GENERATION_VARIABLE
-from instep.resuming._checkpoint import FORMAT, RESIZED_FORMAT, SHARDED_FORMAT, Checkpoint
+from instep.resuming._checkpoint import FORMAT, RESIZED_FORMAT, SHARDED_FORMAT, Checkpoint, is_of_this_launch
 from instep.resuming._manifest import require_form
 
 STEP_FILE = re.compile(r"step-(\d+)(?:\.g\d+\.p\d+)?\.pt")
@@ -33,8 +33,8 @@ class Damaged(Exception):
     """The message says how."""
 
 
-class AllDamaged(Refused):
-    """A folder has checkpoints, but none that is whole."""
+class Unusable(Refused):
+    """A folder has checkpoints, but none to go on from."""
 
 
 def file_for(step: int) -> str:
@@ -118,6 +118,7 @@ class Folder:
         self.path = path
         self._keep = keep
         self._sound: list[Path] = []  # the oldest first
+        self._ids: dict[Path, str] = {}  # of the jobs of those that were read
 
     def lock(self) -> None:
         """The lock goes with its process, however that ends."""
@@ -151,11 +152,15 @@ class Folder:
         self._sound = [self.path / name for _, name in steps]
         readable = []
         for step, name in steps:
-            if other is None or step >= other["job"]["step"]:
+            if other is None or _has_other_hosts() or step >= other["job"]["step"]:
                 with self._unless_damaged(self.path / name):
                     readable.append((self.path / name, read(self.path / name)))
+        self._ids = {path: it["job"]["id"] for path, it in readable}
+        current = [(path, it) for path, it in readable if is_of_this_launch(it)]
+        if current or (other is not None and is_of_this_launch(other)):
+            readable = current
         if len({it["job"]["id"] for _, it in readable}) > 1:
-            raise Refused(f"{self.path} holds checkpoints of different jobs; move those of one elsewhere")
+            raise Unusable(f"{self.path} holds checkpoints of different jobs; move those of one elsewhere")
         for path, checkpoint in sorted(readable, key=lambda pair: order_of(pair[1]), reverse=True):
             if other is not None and order_of(other) >= order_of(checkpoint):
                 return None
@@ -163,10 +168,14 @@ class Folder:
                 self.verify(path, checkpoint)
                 return path, checkpoint
         if steps and other is None:
-            raise AllDamaged(
+            raise Unusable(
                 f"every checkpoint in {self.path} is damaged; to start afresh, move them elsewhere"
             )
         return None
+
+    def spare_other_jobs(self, job_id: str) -> None:
+        """A host may join with their checkpoints in its folder. Those are never pruned."""
+        self._sound = [it for it in self._sound if self._ids.get(it, job_id) == job_id]
 
     def verify(self, path: Path, checkpoint: Checkpoint) -> None:
         verify(path)
@@ -187,10 +196,8 @@ class Folder:
         """Older ones go only when this one is safe."""
         path = self.path / file_for(checkpoint["job"]["step"])
         self.path.mkdir(parents=True, exist_ok=True)
-        _replace(
-            path,
-            lambda unfinished: _write_new(checkpoint, unfinished),
-            unless=lambda: _has_other_hosts() and _is_of_later_generation(path, checkpoint),
+        path = _replace(
+            path, lambda unfinished: _write_new(checkpoint, unfinished), lambda: _free_path(path, checkpoint)
         )
         if name is not None:
             _replace(self.path / name, lambda unfinished: duplicate(path, unfinished))
@@ -207,12 +214,14 @@ def _may_be_in_flight(unfinished: Path) -> bool:
         return True
 
 
-def _is_of_later_generation(path: Path, than: Checkpoint) -> bool:
-    try:
-        facts = read(path)["job"]
-    except (Damaged, Refused, OSError):
-        return False
-    return bool(facts["generation"] > than["job"]["generation"])
+def _free_path(path: Path, checkpoint: Checkpoint) -> Path:
+    """Across hosts, a later generation or another job may have a file of that step."""
+    own = checkpoint["job"]
+    with contextlib.suppress(Damaged, Refused, OSError):
+        its = read(path)["job"] if _has_other_hosts() else own
+        if its["generation"] > own["generation"] or its["id"] != own["id"]:
+            return path.with_name(file_for_copy(checkpoint))
+    return path
 
 
 def _write_new(checkpoint: Checkpoint, path: Path) -> None:
@@ -227,16 +236,17 @@ def duplicate(source: Path, path: Path) -> None:
         shutil.copyfile(source, path)
 
 
-def _replace(path: Path, make: Callable[[Path], None], unless: Callable[[], bool] = lambda: False) -> None:
+def _replace(path: Path, make: Callable[[Path], None], last_look: Callable[[], Path] | None = None) -> Path:
+    """`last_look` may give another path, once the file is written."""
     unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}{UNFINISHED}")
     try:
         make(unfinished)
         sync(unfinished)
-        if not unless():
-            unfinished.replace(path)
+        path = unfinished.replace(last_look() if last_look else path)
     finally:
         unfinished.unlink(missing_ok=True)
     sync_folder(path.parent)
+    return path
 
 
 def sync_folder(path: Path) -> None:

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from instep._core import ECHO_PREFIX, JobCall, Refused
-from instep.job._team import Link
+from instep.job._team import Link, tell
 from instep.resuming import _copies, _folder, _restoring
-from instep.resuming._checkpoint import Checkpoint, Identity
+from instep.resuming._checkpoint import Checkpoint, Identity, is_of_this_launch
 from instep.resuming._folder import Folder
 from instep.resuming._restoring import Found
 
@@ -62,6 +62,8 @@ def find_state(
     if (source := _host_with_newest(offers, link)) is None:
         return None
     best = offers[source]
+    if link.place == 0:
+        _warn_if_passed_over(offers[link.host], best, folder)
     _on_each_host(link, lambda: own.require_fit(job, identity) if link.host == source else None)
 
     def file_on(host: int) -> str | None:
@@ -83,7 +85,8 @@ def find_state(
         if received >= 0:
             os.close(received)
         raise
-    return Found(checkpoint, path, is_saved=all(files), received=received)
+    highest = max(it["order"][0] for it in offers if "order" in it)
+    return Found(checkpoint, path, is_saved=all(files), received=received, highest_generation=highest)
 
 
 class _Holding:
@@ -102,8 +105,8 @@ class _Holding:
                 self.path, self._checkpoint = _restoring.newest_on_this_host(
                     self._folder, self._copy, self._locks
                 )
-            except _folder.AllDamaged as damage:
-                return {"damage": str(damage)}
+            except _folder.Unusable as obstacle:
+                return {"obstacle": str(obstacle)}
         elif self._copy:
             self.path, self._checkpoint = self._copy, _folder.read(self._copy)
         if self.path is None or self._checkpoint is None:
@@ -112,6 +115,7 @@ class _Holding:
         known = sum(it.get("at_point", True) for it in self._checkpoint["ranks"])
         return {
             "id": self._checkpoint["job"]["id"],
+            "current": is_of_this_launch(self._checkpoint),
             "order": (*_folder.order_of(self._checkpoint), known),
             "digest": _folder.digest_of(self.path),
             "bytes": self.path.stat().st_size,
@@ -126,6 +130,7 @@ class _Holding:
 
 def _host_with_newest(offers: list[Offer], link: Link) -> int | None:
     holders = [host for host, offer in enumerate(offers) if "digest" in offer]
+    holders = [host for host in holders if offers[host]["current"]] or holders
     for host in holders:
         if offers[host]["id"] != offers[holders[0]]["id"]:
             first, other = holders[0] * link.ranks_per_host, host * link.ranks_per_host
@@ -133,10 +138,17 @@ def _host_with_newest(offers: list[Offer], link: Link) -> int | None:
                 f"the hosts of ranks {first} and {other} hold checkpoints of different jobs; move those of "
                 "one elsewhere"
             )
-    if not holders and (damage := next((it["damage"] for it in offers if "damage" in it), None)):
-        raise Refused(damage)
+    if not holders and (obstacle := next((it["obstacle"] for it in offers if "obstacle" in it), None)):
+        raise Refused(obstacle)
     # A copy wins a tie, since a restart is not held to the config.
     return max(holders, key=lambda host: (offers[host]["order"], not offers[host]["file"]), default=None)
+
+
+def _warn_if_passed_over(own: Offer, best: Offer, folder: Folder) -> None:
+    if own.get("file") and (own["id"] != best["id"] or own["order"] > best["order"]):
+        path = folder.path / own["file"]
+        text = f"warning: checkpoint {path} is passed over, since the running job did not begin from it"
+        tell("warning", text, path=str(path))
 
 
 def _stream(link: Link, folder: Folder, own: Path | None, source: int, size: int, lacking: list[int]) -> int:

@@ -42,6 +42,7 @@ _DEAL = dict.fromkeys(("skip", "first_index", "most", "over", "pending"), int) |
 _PLACE = (_maybe(_LOOP), int, int, (int, int))
 _RANK = {
     "place": _Either((_PLACE, (*_PLACE, int))),
+    "at_point?": int,
     "stops": int,
     "metrics": _Each(str, (float, float)),
     "dicts": _Each(str, dict),
@@ -58,6 +59,7 @@ _RANK = {
     "buffers": _Each(str, _Each(str, torch.Tensor)),
 }
 _JOB = {
+    "launch?": (str, int),
     **dict.fromkeys(("id", "name", "first_random", "first_of_rank_0?"), str),
     **dict.fromkeys(("generation", "point", "step", "epoch", "outer_loops"), int),
     **dict.fromkeys(("finished", "stopped", "cut_short"), int),

@@ -25,6 +25,7 @@ class Found:
     path: Path | None  # unless it was in memory, or came from another host
     is_saved: bool  # on the disk of every host
     received: int = -1  # a descriptor of what came from another host, which the caller closes
+    highest_generation: int = -1  # among the states that were passed over too
 
 
 def find_state(

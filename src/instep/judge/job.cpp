@@ -30,6 +30,10 @@ std::vector<Place> places_of(const Scene& scene) {
       }
     });
   }
+  // Across hosts a rank may go on to its step without waiting at the resume point.
+  for (Place& place : places) {
+    place.between_steps &= !place.in_step;
+  }
   return places;
 }
 

@@ -19,6 +19,7 @@ void Placement::apply(Command& command, judge::Rank local_rank) const {
       {"GROUP_WORLD_SIZE", plan.hosts.size()},
       {"TORCHELASTIC_RESTART_COUNT", plan.restarts},
       {"_INSTEP_GENERATION", plan.generation},
+      {"_INSTEP_LAUNCH", journal::digest(plan.seed, journal::kMaxWorldSize)},
       // A rank's first seeds outlive its host.
       {"_INSTEP_SEED", journal::digest(plan.seed, rank) >> 1U}};
   for (const auto& [name, number] : numbers) {

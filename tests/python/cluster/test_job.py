@@ -196,6 +196,31 @@ def test_the_save_of_a_host_that_was_cut_off_does_not_win(hosts):
 
 
 @slow
+@pytest.mark.parametrize("other_job", [False, True], ids=["later generation", "other job"])
+def test_a_file_that_a_late_host_brings_does_not_turn_the_job_back(hosts, other_job):
+    job = {"checkpoint_dir": "saved", "checkpoint_every": 0, "keep": 1}
+    calm_and_disturbed(hosts, [(1, "forward", 5, "wait")], job)
+    second = hosts.start(2, "--host-timeout", 5, env=TESTS)[1]
+    second.wait_for("at the fault", timeout=150)
+    second.kill()
+    stale = torch.load(max((hosts[0].folder / "saved/2").glob("step-*.pt")))
+    stale["job"] |= {"generation": 10**6, "launch": ("earlier", 7), "step": 12}
+    stale["job"]["id"] = "another" if other_job else stale["job"]["id"]
+    path = hosts.folder("host2") / "saved/2/step-00000012.pt"
+    path.parent.mkdir(parents=True)
+    torch.save(stale, path)
+    late = hosts.add(node_rank=1)
+    check_finished(hosts)
+    assert late.events("resumed")[-1]["step"] == 5
+    assert [event["path"] for event in late.events("warning")] == [str(path)]
+    kept = [torch.load(it)["job"] for it in path.parent.glob("step-*.pt")]
+    assert sorted((it["generation"] > 10**6, it["finished"]) for it in kept) == [
+        *[(False, False)] * other_job,
+        (True, True),
+    ]
+
+
+@slow
 def test_sharded_state_goes_on_from_a_shared_folder(hosts):
     job = {"checkpoint_dir": str(hosts.shared / "saved")}
     program(
