@@ -186,7 +186,9 @@ def test_the_save_of_a_host_that_was_cut_off_does_not_win(hosts):
     replacement = hosts.add(node_rank=1)
     replacement.wait_for("at the fault", timeout=150)
     frozen.thaw()
-    assert frozen.wait().status == 1
+    frozen.wait_for("waits as a spare")
+    frozen.process.send_signal(signal.SIGTERM)
+    frozen.wait()
     assert saved_steps(folder / "2")[0] == 5
     (replacement.folder / "go").touch()
     hosts.all.remove(frozen)
