@@ -31,20 +31,20 @@ def seconds_a_step(run: Callable[[], object]) -> float:
 def measure(seconds: float) -> dict[str, float]:
     # The backend's own method is no operator, so the guard does not see it.
     gloo, number = dist.group.WORLD._get_backend(torch.device("cpu")), torch.zeros(1)
-    optimizer = NoUpdate([torch.zeros(1, requires_grad=True)], {})
+    optimizer, jobless = (NoUpdate([torch.zeros(1, requires_grad=True)], {}) for _ in range(2))
     job = instep.Job({"optimizer": optimizer})
     team, sent = job._progress.link.team, []
     batches = iter(job.batches(range(10**9)))
 
-    def plain_step() -> None:
+    def plain_step(its: NoUpdate = jobless) -> None:
         torch.rand(1)  # as dropout would, so that the random state must travel
-        optimizer.step()
+        its.step()
         sent.append(team.messages)
 
     def job_step() -> None:
         next(batches)
         with job.step():
-            plain_step()
+            plain_step(optimizer)
 
     seconds_a_step(job_step)
     time.sleep(SECONDS_TO_SETTLE if seconds else 0)
