@@ -1,0 +1,83 @@
+"""Notes this rank's place in Lightning's training data, and brings the loaders there again."""
+
+import itertools
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
+
+from instep.job import _random
+from instep.job._team import tell
+from instep.resuming import _place
+from instep.resuming._place import LoopStart
+from instep.trainers._steps import Steps
+from instep.trainers._wrapping import Stock, Wrappers
+
+
+class Data:
+    def __init__(self, trainer: Any, steps: Steps, wrappers: Wrappers) -> None:
+        self._trainer, self._loop, self._steps = trainer, trainer.fit_loop, steps
+        self._opening: LoopStart | None = None  # of a pass that has not given a batch yet
+        self._unread = 0  # batches that Lightning counts, but that the loaders have not given in this pass
+        self._before_prefetch: list[Any] = []
+        # The first pass is opened with the loaders, and the others with their epochs.
+        wrappers.after(self._loop, "_load_combined_loader_states", self._note_opening)
+        wrappers.around(self._loop.epoch_loop, "on_run_start", self._start_epoch)
+
+    @property
+    def taken(self) -> int:
+        return self._counted - self._unread
+
+    def states(self) -> list[Any]:
+        """Of the loaders that keep their own place. Lightning reads one ahead where they have no length."""
+        if self._loop._data_fetcher.length is None:
+            return self._before_prefetch
+        return list(self._loop._combined_loader._state_dicts())
+
+    def before_batch(self) -> None:
+        if opening := self._opening:
+            self._opening, self._unread = None, self._counted
+            self._steps.start_pass(opening._replace(random=_random.capture(self._steps.device)))
+        if self._loop._data_fetcher.length is None:
+            self._before_prefetch = self._loop._combined_loader._state_dicts()
+
+    def reopen(self) -> None:
+        steps, combined, fetcher = self._steps, self._loop._combined_loader, self._loop._data_fetcher
+        loaders, taken = combined.flattened, steps.shared["taken"]
+        states = [] if steps.resized else steps.own["loaders"]
+        self._opening, self._unread, self._before_prefetch = None, self._counted - taken, states
+        steps.rewind(loaders)
+        if len(states) == len(loaders):
+            combined._load_state_dicts(states)
+            iter(fetcher)
+            fetcher.fetched += self._counted
+        elif len(loaders) == 1 and self._can_skip(loaders[0]):
+            combined._iterator.iterators[0] = _place.open_at(loaders[0], taken, range(0))[0]
+        elif steps.pass_start.generators or not self._loop.epoch_loop.batch_progress.is_last_batch:
+            if steps.link.rank == 0:
+                tell("message", f"reading past {taken} batches again, since their loader cannot skip them")
+            iter(fetcher)
+            _random.restore(steps.pass_start.random, steps.device)
+            for _ in itertools.islice(iter(lambda: next(fetcher), None), taken):
+                pass
+            fetcher.fetched += self._unread
+
+    @property
+    def _counted(self) -> int:
+        return int(self._loop.epoch_loop.batch_progress.current.ready)
+
+    def _can_skip(self, loader: object) -> bool:
+        """In the first epoch, hooks may draw numbers between the iterator's making and the sampler's seed."""
+        if not (isinstance(loader, DataLoader) and _place.is_indexed(loader)):
+            return False
+        sampler = getattr(loader if loader.batch_sampler is None else loader.batch_sampler, "sampler", None)
+        return self._trainer.current_epoch > 0 or isinstance(sampler, DistributedSampler | SequentialSampler)
+
+    def _note_opening(self) -> None:
+        self._opening = self._steps.opening_of(self._loop._combined_loader.flattened)
+
+    def _start_epoch(self, stock: Stock, fetcher: Any) -> None:
+        combined = self._loop._combined_loader
+        opening, earlier = self._steps.opening_of(combined.flattened), combined._iterator
+        stock(fetcher)
+        if combined._iterator is not earlier:
+            self._opening = opening

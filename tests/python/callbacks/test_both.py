@@ -1,0 +1,102 @@
+"""What both callbacks promise. Steps count from 0 in a fault, and an epoch has four."""
+
+import os
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from callbacks.runs import KILL, NO_RESTART, SECONDS, VARIABLES, events, resumed_steps
+from cluster.hosts import Hosts
+from resuming.trainee import differences
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * SECONDS)]
+ROOT = Path(__file__).parents[3]
+
+
+def test_a_kill_at_any_moment_loses_no_step_and_changes_no_bit(runs):
+    runs.check_survives(
+        {},
+        ["second forward", 1, 0, KILL, 1],
+        ["update", 2, 1, KILL, 3],
+        ["validation", 4, 0, KILL, 4],
+        ["backward", 5, 1, KILL, 5],
+        ["batch end", 7, 0, KILL, 7],
+        ["epoch end", 8, 1, KILL, 8],
+        ["before update", 9, None, "raise", 9],
+        ["validation", 12, 1, KILL, 12],
+    )
+
+
+def test_a_signal_saves_and_so_does_a_supervisor_that_gives_up(runs, tmp_path):
+    faults = [["forward", 2, 1, "pause"], ["validation", 8, 0, KILL]]
+    options = {"calm": True, "faults": faults, "resilient": {"checkpoint_dir": "saved"}}
+
+    running = runs.start(options)
+    running.wait_for("paused", timeout=SECONDS)
+    running.process.send_signal(signal.SIGTERM)
+    running.wait_for("SIGTERM")
+    (tmp_path / "disturbed/go").touch()
+    stopped = running.wait(SECONDS)
+    assert stopped.status == 128 + signal.SIGTERM and stopped.verdict is None, stopped.stderr
+    assert "stopped after step 3" in stopped.stderr
+
+    failed = runs.run(options, flags=NO_RESTART, status=1)
+    assert resumed_steps(failed) == [3] and "The last committed step is saved in" in failed.stderr
+    assert resumed_steps(runs.run(options)) == [8]
+    runs.check_same()
+    assert sorted(os.listdir(tmp_path / "saved/1"))[-3:] == [f"step-{it:08d}.pt" for it in (3, 8, 12)]
+
+
+def test_early_stopping_stops_where_it_would_have(runs):
+    runs.check_survives({"patience": 1}, ["validation", 8, 1, KILL, 8])
+    assert runs.results("disturbed")[0]["counts"][0] == 8
+
+
+def test_a_run_that_had_finished_is_not_trained_again(runs, tmp_path):
+    result = runs.run({"calm": True, "after another": True, "faults": [["forward", 2, 0, KILL]]})
+    assert [(it["step"], it["finished"]) for it in events(result, "resumed")] == [(12, True), (2, False)]
+    assert len((tmp_path / "earlier/batches-0").read_text().splitlines()) == 21
+    assert differences(runs.results("calm"), runs.results("earlier")) == []
+    runs.check_same()
+
+
+def test_another_number_of_ranks_goes_on_with_a_warning(runs, tmp_path):
+    options = {"resilient": {"checkpoint_dir": "saved"}}
+    runs.run(options | {"faults": [["forward", 2, 1, KILL]]}, flags=NO_RESTART, status=1)
+    result = runs.run(options, name="alone", flags=("--nproc-per-node", 1))
+    assert resumed_steps(result) == [2] and "may repeat or miss samples" in result.stderr
+    assert (tmp_path / "alone/batches-0").read_text().startswith("[2, ")
+    assert runs.results("alone")[0]["counts"][0] == 3 * 7
+
+
+def test_ranks_on_two_hosts_lose_no_step(runs, tmp_path, guard):
+    faults = [["update", 2, 0, KILL], ["validation", 8, 1, KILL]]
+    with Hosts(tmp_path) as hosts:
+        command = runs.command("disturbed", {"calm": True, "faults": faults})
+        for result in hosts.run(2, command=command, env=VARIABLES, timeout=SECONDS):
+            assert result.status == 0 and resumed_steps(result) == [3, 8], result.stderr
+    runs.check_same()
+
+
+def test_checkpoints_serve_when_no_rank_survives(runs, tmp_path):
+    saving = {"checkpoint_dir": "saved", "checkpoint_every": 0, "keep": 99}
+    result = runs.run({"calm": True, "resilient": saving, "faults": [["forward", 6, None, KILL]]})
+    assert 1 <= resumed_steps(result)[0] <= 6 and events(result, "checkpoint")
+    runs.check_same()
+    assert torch.load(tmp_path / "saved/1/step-00000012.pt", weights_only=True)["job"]["finished"]
+
+
+@pytest.mark.parametrize("name", ["with_lightning", "with_transformers"])
+def test_command_in_the_docstring_runs_the_example(instep, tmp_path, name):
+    text = (ROOT / "examples/callbacks" / f"{name}.py").read_text()
+    program, *words = shlex.split(re.search("Run it with: (.*)", text)[1])
+    assert program == "instep"
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    result = instep(*(sys.executable if it == "python" else it for it in words), timeout=SECONDS)
+    assert result.status == 0 and result.verdict["kind"] == "killed", result.stderr
+    assert resumed_steps(result) == [5] and re.search(r"finished after \d+ steps", result.stdout)

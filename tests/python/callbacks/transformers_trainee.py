@@ -1,0 +1,112 @@
+"""With two ranks an epoch has 7 batches, and so 4 steps."""
+
+import torch
+import transformers
+
+from callbacks.trainee import Trainee, network, noise, samples
+from instep.transformers import Resilient
+
+trainee = Trainee()
+
+
+class Model(torch.nn.Module):
+    step = 0
+
+    def __init__(self):
+        super().__init__()
+        self.network = network()
+
+    def forward(self, index, inputs, labels):
+        step = self.step
+        loss = (self.network(inputs) + noise() - labels).square().mean()
+        if self.training:
+            trainee.note_batch(step, index)
+            trainee.in_backward(loss, step)
+        trainee.at("forward" if self.training else "validation", step)
+        return {"loss": loss}
+
+
+class Faults(transformers.TrainerCallback):
+    def on_init_end(self, *_, **__):
+        trainee.seed_by_rank()
+
+    def on_train_begin(self, args, state, *_, **__):
+        Model.step = state.global_step
+
+    def on_substep_end(self, args, state, *_, **__):
+        trainee.at("second forward", state.global_step)
+
+    def on_pre_optimizer_step(self, args, state, *_, **__):
+        trainee.at("before update", state.global_step)
+
+    def on_optimizer_step(self, args, state, *_, **__):
+        trainee.at("update", state.global_step)
+
+    def on_step_end(self, args, state, *_, **__):
+        Model.step = state.global_step
+        trainee.at("batch end", state.global_step)
+
+    def on_epoch_end(self, args, state, *_, **__):
+        trainee.at("epoch end", state.global_step)
+
+
+KEPT = ("step", "epoch", "loss", "eval_loss", "train_loss")
+DEFAULTS = {
+    "use_cpu": True,
+    "ddp_backend": "gloo",
+    "per_device_train_batch_size": 4,
+    "per_device_eval_batch_size": 4,
+    "gradient_accumulation_steps": 2,
+    "num_train_epochs": 3,
+    "learning_rate": 0.05,
+    "warmup_steps": 2,
+    "logging_steps": 3,
+    "eval_strategy": "epoch",
+    "save_strategy": "epoch",
+    "metric_for_best_model": "loss",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "remove_unused_columns": False,
+}
+
+
+def with_lengths(rows):
+    """For `group_by_length`."""
+    return [it | {"input_ids": [0] * (it["index"] % 5)} for it in rows]
+
+
+def main():
+    arguments = transformers.TrainingArguments(
+        str(trainee.out / "own"), **DEFAULTS | trainee.get("arguments", {})
+    )
+    torch.manual_seed(0)
+    stopping = transformers.EarlyStoppingCallback(trainee.get("patience", 99), early_stopping_threshold=99)
+    resilient = None if (options := trainee.get("resilient", {})) is None else Resilient(**options)
+    trainer = transformers.Trainer(
+        Model(),
+        arguments,
+        train_dataset=with_lengths(samples(56)),
+        eval_dataset=with_lengths(samples(24)),
+        data_collator=lambda rows: torch.utils.data.default_collate(
+            [{key: row[key] for key in ("index", "inputs", "labels")} for row in rows]
+        ),
+        callbacks=[it for it in (resilient, Faults(), stopping) if it],
+    )
+    if trainee.get("shards"):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(trainer.model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    folder = resilient.checkpoint(trainer) if resilient and not trainee.get("forgets") else None
+    output = trainer.train(resume_from_checkpoint=folder)
+    trainee.finish(
+        weights=trainer.model.state_dict(),
+        optimizer=trainer.optimizer.state_dict(),
+        scheduler=trainer.lr_scheduler.state_dict(),
+        history=[{key: it[key] for key in KEPT if key in it} for it in trainer.state.log_history],
+        stopping=stopping.state(),
+        best=[trainer.state.best_metric, trainer.state.best_global_step],
+        counts=[output.global_step],
+    )
+
+
+trainee.run(main)
