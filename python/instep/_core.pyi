@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from enum import Enum, IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 ECHO_PREFIX: str
 
@@ -264,6 +264,13 @@ class Settings:
         cluster: Cluster | None = None,
     ) -> None: ...
 
+_Method = TypeVar("_Method", bound=Callable[..., object])
+
+def waits_for_data(method: _Method, /) -> _Method: ...
+def count_update() -> None: ...
+def count_commit(step: int, /) -> None: ...
+def survey_of(event: Event, /) -> dict[str, Any]: ...
+
 class EventKind(Enum):
     message = 0
     warning = 1
@@ -275,7 +282,8 @@ class EventKind(Enum):
     rank_ended = 7
     restarting = 8
     launched = 9
-    ended = 10
+    survey = 10
+    ended = 11
 
 class Event:
     kind: EventKind

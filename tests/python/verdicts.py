@@ -39,7 +39,7 @@ def check_verdict(result, script, kind, culprits, statuses=(1,)):
 
 def check_healthy(result):
     assert (result.status, result.verdict) == (0, None), result.stderr
-    assert "instep:" not in result.stderr
+    assert "instep:" not in re.sub(r"instep: Job \S+ ended at step .*", "", result.stderr)
 
 
 def free_port():

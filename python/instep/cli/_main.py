@@ -14,6 +14,8 @@ from instep.launch._messages import LaunchError, UsageError, say
 _COMMANDS = {
     "run": "start a script's ranks, as torchrun does",
     "watch": "supervise a command that starts its own ranks",
+    "status": "show what every rank of a run is doing",
+    "top": "show that anew every second",
     "explain": "show a run's verdict with full stacks",
     "build": "compile the guard ahead of time",
     "demo": "train a real model through faults, then see a verdict",

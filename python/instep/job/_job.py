@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from instep._core import JobCall, PlanKind, Refused, Team
-from instep.job import _alone, _arguments, _hooks, _metrics, _team
+from instep.job import _alone, _arguments, _hooks, _metrics, _summary, _team
 from instep.job._loop import Batches
 from instep.job._progress import Progress
 from instep.job._state import State
@@ -59,6 +59,9 @@ class Job:
         _hooks.install()
         self._progress = job = Progress(sorted_state, link, *skipping)
         job.make_ready("making a Job")
+        if not alone:
+            _summary.tell_of_earlier_jobs()
+            job.summary.name = settings.name if link.place == 0 else ""
         folder = settings.checkpoint_dir and os.fspath(settings.checkpoint_dir)
         self._agree_on(
             {"state": list(state), "name": settings.name, "checkpoint_dir": folder, "max_skips": skipping[1]}
@@ -178,6 +181,7 @@ class Job:
                 custody.in_epochs = False
         if ended_here and job.custody:
             job.custody.come_to_rest(finished=True)
+        job.summary.tell()
 
     def _each_epoch(self, count: int) -> Generator[int, None, bool]:
         """Returns False if they had ended before the resume point."""

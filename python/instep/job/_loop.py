@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from instep._core import JobCall, Plan, PlanKind, Refused
+from instep._core import JobCall, Plan, PlanKind, Refused, waits_for_data
 from instep.job import _fillers, _hooks, _parcels, _random
 from instep.job._batch import Accumulated, Kept
 from instep.job._progress import Progress
@@ -69,6 +69,8 @@ class Batches:
         del supply  # its batches must not stay through the save that may follow
         if job.custody:
             job.custody.end_loop()
+        if job.stopped and not job.in_epoch:
+            job.summary.tell()
 
     def _open(self, place: Place) -> tuple[Iterator[Any], list[Any]]:
         job = self._job
@@ -168,6 +170,7 @@ class _Supply:
         # Copying every batch would be dear, so a committed step shows whether the program edits them.
         self._program_edits: bool | None = None
 
+    @waits_for_data
     def fetch(self) -> None:
         if self._start:
             (self._iterator, earlier), self._start = self._start(), None

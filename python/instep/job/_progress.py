@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from instep._core import ECHO_PREFIX, JobCall, Plan, PlanKind, Refused, Skips
+from instep._core import ECHO_PREFIX, JobCall, Plan, PlanKind, Refused, Skips, count_commit
 from instep.job import _hooks, _torch
 from instep.job._checks import ParameterWatch
 from instep.job._metrics import Metrics
 from instep.job._snapshot import EntryCopy, Snapshot
 from instep.job._state import State
+from instep.job._summary import Summary
 from instep.job._team import Link, tell
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Progress:
         self.max_skips = max_skips
         self.skips = Skips(max_skips)
         self.metrics = Metrics()
+        self.summary = Summary(self)
         self.step_count = 0
         self.batch_index = 0
         self.epoch = 0
@@ -96,6 +98,9 @@ class Progress:
             self.updated = self.updated or module.Event()
             self.updated.record(module.current_stream(device))
         self.step_count += 1
+        if not self.made_alone:
+            count_commit(self.step_count)
+            self.summary.note_step(self.step_count)
         if self.custody:
             self.custody.count_step()
 
@@ -105,6 +110,8 @@ class Progress:
             call, self.history, batches, has_filler, self.wants_to_stop, self.signal, self.can_pause
         )
         if plan is not None:
+            if plan.kind in (PlanKind.PAUSED, PlanKind.SIGNALLED):
+                self.summary.drop()
             if plan.kind == PlanKind.PAUSED and self.custody:
                 self.custody.pause()
                 self.can_pause = False

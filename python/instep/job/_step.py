@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any, NoReturn, Self
@@ -40,6 +41,7 @@ class Turn:
 
     def __init__(self, job: Progress) -> None:
         self.job = job
+        self.began = time.monotonic()
         # They begin with the turn, since the program may run its backward pass before the block.
         self.weights: contextlib.ExitStack | None = None
 
@@ -335,7 +337,8 @@ class Step:
         turn.lost, turn.dropped = True, fault not in (Fault.NONE, Fault.RETRACTED)
         job.link.broken_by = ""
         if fault != Fault.RETRACTED:
-            _recovery.account_for(job, fault, cause, self.filler)
+            job.summary.note_skip(time.monotonic() - turn.began)
+        _recovery.account_for(job, fault, cause, self.filler)
 
 
 def _missing(what: str, instruction: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from instep._core import Member, Refused, Team, Transaction, printable
-from instep.job import _torch
+from instep.job import _logging, _torch
 from instep.rank._torch import group_around, handle_of
 
 _TIME_TO_CONNECT = timedelta(minutes=30)
@@ -73,9 +73,10 @@ def _make_team(member: Member, world: Any) -> Team | None:
 
 
 def tell(event: str, text: str, **details: object) -> None:
-    """Shows the user a line, unless it is empty, and adds it to the run's events."""
+    """Shows the user a line, unless it is empty, and adds it to the run's events and Python's log."""
     encoded = text.encode(errors="backslashreplace")
     if member := Member.current():
         member.note(event, encoded, json.dumps(details))
     elif text:
         print(f"instep: {printable(encoded)}", file=sys.stderr, flush=True)
+    _logging.log(event, printable(encoded), details)

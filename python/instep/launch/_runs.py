@@ -24,7 +24,7 @@ from instep.launch._messages import LaunchError, UsageError, say
 RECORD = "instep-run.json"
 STATE = "state"  # training state that nobody has resumed; a run that has it is never pruned
 HOSTS = "hosts"
-_RESULTS = ("verdict.json", "evidence.json", "events.jsonl")
+_RESULTS = ("verdict.json", "evidence.json", "events.jsonl", "status.json", "timeline.jsonl")
 _VERDICT_LOGS = ("logs/*rank-*-after-verdict.log", "logs/rank-*-follow-on.log")
 
 

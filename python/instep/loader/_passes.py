@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch.utils.data import DataLoader
 
+from instep._core import waits_for_data
 from instep.loader import _pinning, _seeds, _torch, _troubles
 from instep.loader._making import MOST_SKIPS_IN_A_ROW, Ended, IndexedMaker, Mark, Nothing, Recipe, StreamMaker
 from instep.loader._place import Place
@@ -37,6 +38,7 @@ class Pass(ABC):
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("a DataLoader's iterator cannot be pickled; save the loader's state_dict()")
 
+    @waits_for_data
     def __next__(self) -> Any:
         if not _torch.is_profiling():
             return self._next()

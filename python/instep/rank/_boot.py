@@ -52,12 +52,26 @@ def hook_torch() -> None:
     if not _hooked:
         _hooked = True
         _imports.after_import("torch.distributed.distributed_c10d", _install)
+        _imports.after_import("torch.optim.optimizer", _count_updates)
+        _imports.after_import("torch.utils.data.dataloader", _time_loaders)
 
 
 def _install(c10d: ModuleType) -> None:
     from instep.rank import _groups
 
     _groups.install(c10d)
+
+
+def _count_updates(optimizers: ModuleType) -> None:
+    from instep.rank import _activity
+
+    _activity.count_updates(optimizers)
+
+
+def _time_loaders(loaders: ModuleType) -> None:
+    from instep.rank import _activity
+
+    _activity.time_loaders(loaders)
 
 
 def _use_scratch_folder(util: ModuleType) -> None:

@@ -115,6 +115,11 @@ def meeting_place(arguments: dict[str, Any]) -> tuple[str, int, int]:
     return place.replace("//localhost:", "//127.0.0.1:"), int(rank), int(size)
 
 
+def loader_waits(loaders: ModuleType) -> list[tuple[type, str]]:
+    """The methods in which a DataLoader starts its workers, and waits for a batch."""
+    return [(loaders.DataLoader, "_get_iterator"), (loaders._BaseDataLoaderIter, "__next__")]
+
+
 def reduced_parameter_names(ddp: Any) -> list[str]:
     """The names of a DDP model's parameters, in its reducer's order."""
     if not hasattr(ddp, "parameters_to_ignore"):

@@ -28,11 +28,13 @@ class Disk:
         self._thread = threading.Thread(target=self._work, name="disk", daemon=True)
         self._thread.start()
 
-    def submit(self, task: Callable[[], object]) -> None:
-        if self._tasks.qsize() < _MOST_TASKS:
+    def submit(self, task: Callable[[], object]) -> bool:
+        """False if the task is dropped, since too many wait."""
+        if has_room := self._tasks.qsize() < _MOST_TASKS:
             self._tasks.put(task)
         else:
             self._complain_of_standstill()
+        return has_room
 
     def append(self, name: str, text: str) -> None:
         self.submit(lambda: self._append(self._folder / name, text))

@@ -16,6 +16,7 @@ TIMELINE_FILE = "timeline.jsonl"
 
 # Every host has these.
 _JOB_EVENTS = {"started", "launched", "restarting", "regrouped", "verdict", "notice", "generation", "ended"}
+_JOB_EVENTS |= {"resumed", "saved", "job_ended"}
 
 
 class Span(NamedTuple):
@@ -49,6 +50,11 @@ class Totals:
     restarts: int = 0
     # Seconds by cause: start (before the first step), restart, skip, redo (committed steps that were lost).
     lost: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def seconds_lost(self) -> float:
+        """Through faults, which the start is not."""
+        return sum(seconds for cause, seconds in self.lost.items() if cause != "start")
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from instep._core import Event, EventKind, Program, Supervisor
+from instep._core import Event, EventKind, Program, Supervisor, survey_of
 from instep.launch._plan import Plan
 from instep.launch._pruning import prune_old_runs
 from instep.launch._runs import STATE
 from instep.report._disk import Disk, SourceLines, shorten
 from instep.report._state import discard_state, save_copies
+from instep.report._trimming import MOST_BYTES, trim_events
+from instep.report._watcher import Watcher
 from instep.source._reader import source_line
 
 VERDICT_FILE = "verdict.json"
@@ -49,6 +51,8 @@ class Reporter:
         self._say = functools.partial(_say, supervisor)
         self._disk = Disk(plan.run_dir, self._say)
         self._lines = SourceLines(plan.source)
+        self._watcher = Watcher(plan.run_id, self._disk)
+        self._logged_bytes = 0  # since the size of the events' file was last looked at
         self._verdict: Verdict | None = None
         self._state_folders: set[Path] = set()
         self._alerts_due: list[Program] = []
@@ -82,6 +86,7 @@ class Reporter:
         else:
             # A verdict has said so already, and stays the last word.
             save_copies(copies, self._disk, (lambda _: None) if verdict else self._tell_saved)
+        self._watcher.end(ended.number)
         self._log("ended", status=ended.number)
         self._disk.close()
         self._alert()  # if the disk is stuck, the user needs it all the more
@@ -106,25 +111,43 @@ class Reporter:
             case EventKind.regrouped:
                 self._say("all ranks have made a new group, and go on")
                 self._log("regrouped")
+                self._watcher.verdict = None
             case EventKind.echo:
                 self._disk.append(f"logs/rank-{event.number}-follow-on.log", event.text)
+            case EventKind.survey:
+                self._watcher.add(survey_of(event))
+            case EventKind.note if event.name == "step_lost":
+                self._watcher.tally.note_skip(json.loads(event.fields)["seconds"])
+            case EventKind.note if event.name == "job_ended":
+                self._sum_up(event)
             case EventKind.note:
                 if event.text:
                     self._say(event.text)
                 fields = json.loads(event.fields or "{}")
                 if event.name in ("checkpoint", "resumed") and fields["path"]:
                     self._state_folders.add(Path(fields["path"]).parent)
+                if event.name == "steps_lost":
+                    self._watcher.tally.note_lost_commits(fields["steps"])
                 self._log(event.name, text=event.text, **fields)
             case EventKind.rank_ended:
                 self._log("rank_ended", rank=event.number, how=event.text)
             case EventKind.restarting:
                 self._say(f"starting again: {event.text}")
                 self._log("restarting", attempt=event.number, reason=event.text)
+                self._watcher.tally.note_restart()
+                self._watcher.verdict = None
                 self._disk.submit(functools.partial(self._plan.prepare_attempt, event.number))
             case EventKind.launched:
                 pids = [rank["pid"] for rank in event.details]
                 self._log("launched", attempt=event.number, how=event.text, pids=pids)
                 self._on_launch(pids)
+
+    def _sum_up(self, event: Event) -> None:
+        losses, numbers = self._watcher.tally.sum_up(time.time())
+        text = f"{event.text}: {losses}"
+        if self._watcher.verdict is None:  # which stays the last word
+            self._say(text)
+        self._log(event.name, text=text, **json.loads(event.fields), **numbers)
 
     def _report_verdict(self, event: Event) -> None:
         lookup, about, details = self._lookup_for(event), event.about, event.details
@@ -139,6 +162,7 @@ class Reporter:
         self._disk.replace(EVIDENCE_FILE, lambda: self._evidence(text, details))
         self._disk.replace(VERDICT_FILE, lambda: json.dumps(fields, indent=2) + "\n")
         self._log("verdict", **about)
+        self._watcher.note_verdict(about["summary"], {rank["pid"] for rank in details})
         if command := self._plan.policy.on_verdict:
             path = shlex.quote(str(self._plan.run_dir / VERDICT_FILE))
             argv = [b"/bin/sh", b"-c", os.fsencode(f"{command} {path}")]
@@ -169,7 +193,12 @@ class Reporter:
         )
 
     def _log(self, event: str, /, **fields: Any) -> None:
-        self._disk.append(EVENTS_FILE, json.dumps({"time": time.time(), "event": event} | fields) + "\n")
+        line = json.dumps({"time": time.time(), "event": event} | fields) + "\n"
+        self._disk.append(EVENTS_FILE, line)
+        self._logged_bytes += len(line)
+        if self._logged_bytes > MOST_BYTES // 8:
+            self._logged_bytes = 0
+            self._disk.submit(functools.partial(trim_events, self._plan.run_dir / EVENTS_FILE))
 
 
 def _say(supervisor: Supervisor, text: str) -> None:

@@ -172,6 +172,7 @@ void bind_supervisor(py::module_& module) {
       .value("rank_ended", Event::Kind::rank_ended)
       .value("restarting", Event::Kind::restarting)
       .value("launched", Event::Kind::launched)
+      .value("survey", Event::Kind::survey)
       .value("ended", Event::Kind::ended);
   py::class_<Event>(module, "Event")
       .def_readonly("kind", &Event::kind)
@@ -206,4 +207,5 @@ PYBIND11_MODULE(_core, module) {
   instep::bindings::bind_recovery(module);
   instep::bindings::bind_source(module);
   instep::bindings::bind_supervisor(module);
+  instep::bindings::bind_activity(module);
 }

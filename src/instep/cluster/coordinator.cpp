@@ -123,6 +123,15 @@ void Coordinator::handle(Host& host, Farewell& /*farewell*/, Time now) {
   roster_.remove(host);
 }
 
+void Coordinator::handle(Host& host, Laps& laps, Time now) {
+  if (phase_ != Phase::running || !is_member(host) || laps.generation != generation_ || verdict_) {
+    return;
+  }
+  if (auto warning = pace_.add(laps.laps, static_cast<int>(members_.size()) * job_.ranks_per_host)) {
+    send_to_members(Word{true, std::move(*warning)}, now);
+  }
+}
+
 void Coordinator::tend(Time now) {
   if (inquiry_ && now >= inquiry_->next_round()) {
     std::vector<Probe> probes = inquiry_->begin_round(now);
@@ -277,6 +286,7 @@ void Coordinator::rule(Ruling ruling, Time now, const Host* except) {
 
 void Coordinator::wind_down(Time now, Time wind_up_at) {
   phase_ = Phase::winding_down;
+  pace_.forget();
   wind_up_at_ = std::min(wind_up_at_, wind_up_at);
   next_look_ = now;
   inquiry_.reset();

@@ -45,6 +45,7 @@ class Coordinator {
   void handle(Host& host, Report& report, Time now);
   void handle(Host& host, Ruling& ruling, Time now);
   void handle(Host& host, Farewell& farewell, Time now);
+  void handle(Host& host, Laps& laps, Time now);
 
   // In gathering.cpp: between generations.
   void gather(Time now);
@@ -94,6 +95,7 @@ class Coordinator {
   int restarts_ = 0;
   std::string restart_reason_;
   int most_seats_;  // in the next generation
+  judge::Pace pace_;
 
   // Of the present generation.
   std::optional<judge::Kind> verdict_;

@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "instep/cluster/testimony.hpp"
-#include "instep/judge/verdict.hpp"
+#include "instep/judge/pace.hpp"
 
 namespace instep::cluster {
 
@@ -131,7 +131,14 @@ struct Farewell {
   static auto fields() { return std::tie(); }
 };
 
-using FromHost = std::variant<Knock, Apply, Pulse, Report, Ruling, Farewell>;
+// One for each of the host's ranks.
+struct Laps {
+  Generation generation = 0;
+  std::vector<judge::Lap> laps;
+  auto fields() { return std::tie(generation, laps); }
+};
+
+using FromHost = std::variant<Knock, Apply, Pulse, Report, Ruling, Farewell, Laps>;
 using FromCoordinator = std::variant<Challenge, Refusal, Beat, Roll, Plan, Probe, Word, Ruling, Order, End>;
 
 // `now` is the time on the clock of whoever calls. Decoding gives nothing unless the bytes are one message.

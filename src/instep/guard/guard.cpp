@@ -9,6 +9,7 @@
 #include "instep/guard/device_route.hpp"
 #include "instep/guard/gloo_bridge.hpp"
 #include "instep/guard/gloo_route.hpp"
+#include "instep/guard/gradient_wait.hpp"
 #include "instep/guard/operators.hpp"
 #include "instep/guard/shared_work.hpp"
 #include "instep/guard/watched_work.hpp"
@@ -77,6 +78,7 @@ class GuardedCall {
     const auto patience = on_gloo || on_nccl ? patience_of(call, *group, *backend) : kEndless;
     record_ = record_of(call, *group, on_gloo);
     record_.timeout_ms = rank::recorded_timeout(patience);
+    time_wait_for_gradients(member.meter());
     const StepPart part(operator_, call, *group, record_);
     record_.in_step = static_cast<bool>(part);
     watched_ = {std::move(group), {}, record_.call, patience, part};

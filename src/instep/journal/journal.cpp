@@ -31,6 +31,7 @@ Writer::Writer(const os::Descriptor& memory, os::Descriptor doorbell)
   if (memory_.size() != sizeof(Layout)) {
     throw std::runtime_error("the journal was made by another version of instep");
   }
+  layout_.meter.claim(getpid());
 }
 
 void Writer::ring_doorbell() const { eventfd_write(doorbell_.get(), 1); }

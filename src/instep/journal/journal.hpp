@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "instep/journal/activity.hpp"
 #include "instep/journal/record.hpp"
 #include "instep/os/bell.hpp"
 #include "instep/os/shared_memory.hpp"
@@ -15,7 +16,7 @@
 namespace instep::journal {
 
 struct Layout {
-  static constexpr std::uint32_t kVersion = 1;
+  static constexpr std::uint32_t kVersion = 2;
   static constexpr std::uint64_t kRecords = 8192;
 
   // Written by the rank.
@@ -26,6 +27,7 @@ struct Layout {
   std::atomic<std::uint64_t> reach;          // of its Jobs
   std::atomic<pid_t> awaited_worker;         // of an instep.DataLoader, whose batch is late
   std::atomic<std::int64_t> awaited_sample;  // the index that this worker is at, or negative
+  alignas(os::kCacheLine) Meter meter;
 
   // Written by the supervisor.
   alignas(os::kCacheLine) std::atomic<std::uint64_t> read;
@@ -67,6 +69,7 @@ class Writer {
     layout_.awaited_sample.store(wait.sample, std::memory_order_relaxed);
     layout_.awaited_worker.store(wait.worker, std::memory_order_relaxed);
   }
+  Meter& meter() { return layout_.meter; }
   // For a forked child.
   void drop_descriptors() { doorbell_.close(); }
 
@@ -123,6 +126,7 @@ class Reader {
     return {layout_.awaited_worker.load(std::memory_order_relaxed),
             layout_.awaited_sample.load(std::memory_order_relaxed)};
   }
+  [[nodiscard]] Activity activity() const { return layout_.meter.read(); }
   void ask_for_pause() { layout_.pause_asked.store(true, std::memory_order_relaxed); }
   void acknowledge_crash();
   void announce_verdict(GroupId world);

@@ -105,6 +105,7 @@ void Waiting::before_sleep() {
   if (std::exchange(recorded_, true)) {
     return;
   }
+  timed_.emplace(group_.writer.meter(), journal::Awaited::peers);
   group_.record({.kind = kind_,
                  .site = group_.sites.here().site,
                  .subject = subject_,

@@ -68,6 +68,7 @@ class Waiting final : public collective::SleepListener {
   std::chrono::milliseconds timeout_;
   journal::Record::Kind kind_;
   bool recorded_ = false;
+  std::optional<journal::Meter::Wait> timed_;
 };
 
 }  // namespace instep::rank

@@ -52,6 +52,7 @@ class Member {
   // `connect` gives what `Wire::over` takes.
   std::shared_ptr<Team> make_team(std::uintptr_t handle, const std::function<std::uintptr_t()>& connect);
   void note(journal::Note note);
+  journal::Meter& meter() { return writer_.meter(); }
   void show_data_wait(pid_t worker, std::int64_t sample) { writer_.show_data_wait({worker, sample}); }
 
   // For hand-overs. See the requests of these names.

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <utility>
 
-#include "instep/judge/verdict.hpp"
+#include "instep/supervisor/survey.hpp"
 
 namespace instep::supervisor {
 
@@ -25,6 +25,7 @@ struct Event {
     rank_ended,  // `text` says how rank `number` did
     restarting,  // attempt `number` will follow, and `text` says why
     launched,    // attempt `number` has the processes in `details`; `text` is "warm" or "cold"
+    survey,      // `survey`
     ended,       // `number` is the exit status; `text` is "verdict" if the last group ended in one
   };
 
@@ -36,6 +37,7 @@ struct Event {
   std::size_t dropped_before = 0;
   std::string name;
   std::string fields;
+  Survey survey;
 };
 
 class EventQueue {

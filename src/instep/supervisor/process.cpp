@@ -43,6 +43,9 @@ void Process::drain(os::Time now) {
   }
   const std::shared_ptr<World> joined = world.lock();
   const bool moved = journal->drain(facts.files, [&](journal::Serial serial, const journal::Record& record) {
+    if (record.kind == journal::Record::Kind::call) {
+      last_call = record;
+    }
     if (record.kind == journal::Record::Kind::exiting) {
       facts.exiting = record.site;
     } else if (joined) {
@@ -50,6 +53,7 @@ void Process::drain(os::Time now) {
     }
   });
   reached = journal->reach();
+  activity = journal->activity();
   facts.data_wait = journal->data_wait();
   facts.last_progress = moved ? now : facts.last_progress;
   journal->hold_calls(joined && joined->must_hold(rank));

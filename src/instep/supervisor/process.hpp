@@ -36,6 +36,11 @@ struct Process {
   std::int32_t circle = 0;  // of its Jobs, if it has any
   journal::Reach reached = 0;
 
+  // For surveys.
+  os::Time connected_at = os::Clock::now();
+  std::optional<journal::Activity> activity;
+  journal::Record last_call;
+
  private:
   void measure(os::Usage usage, os::Queueing queueing, os::Time now);
 

@@ -94,6 +94,7 @@ void Supervisor::turn() {
   if (ended_) {
     return;
   }
+  survey(false);
   if (envoy_) {
     turn_among_hosts();
   } else if (!attempt_) {
@@ -217,6 +218,7 @@ void Supervisor::launch_when_ready() {
 }
 
 void Supervisor::conclude_attempt() {
+  survey(true);
   const int status = std::max(attempt_->status(), faults_ > 0 ? 1 : 0);
   const std::optional<judge::Kind> verdict = attempt_->verdict();
   const RestartDecision next = status == 0 ? RestartDecision{} : forecast(verdict);

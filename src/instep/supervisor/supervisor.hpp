@@ -7,6 +7,7 @@
 #include "instep/supervisor/alerts.hpp"
 #include "instep/supervisor/attempt.hpp"
 #include "instep/supervisor/envoy.hpp"
+#include "instep/supervisor/surveyor.hpp"
 
 namespace instep::supervisor {
 
@@ -44,6 +45,9 @@ class Supervisor {
   void end(int status, bool in_verdict = false);
   [[nodiscard]] RestartDecision forecast(std::optional<judge::Kind> verdict, bool refused = false) const;
   [[nodiscard]] std::vector<pid_t> other_children() const;
+
+  // In supervisor_surveys.cpp.
+  void survey(bool attempt_is_over);
 
   // In supervisor_hosts.cpp.
   void join_hosts();
@@ -88,6 +92,8 @@ class Supervisor {
   os::Time signalled_until_{};  // under `watch`, where the command may survive a signal
   int faults_ = 0;              // of the loop itself
   bool ended_ = false;
+  Surveyor surveyor_;
+  judge::Pace pace_;
 
   // As one of several hosts. An attempt stays until the next, since the coordinator may still ask about it.
   std::optional<Envoy> envoy_;

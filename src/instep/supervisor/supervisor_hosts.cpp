@@ -25,6 +25,9 @@ void Supervisor::turn_among_hosts() {
       attempt_->ask_for_pause();
     }
     running_ = !attempt_->advance(now_, other_children());
+    if (!running_) {
+      survey(true);
+    }
     if (warm_ != nullptr && (settings_.hosts->settings.elastic() || forecast(std::nullopt).restart)) {
       warm_->start();
     }

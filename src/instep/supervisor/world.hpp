@@ -51,6 +51,7 @@ class World {
   [[nodiscard]] bool must_hold(Rank rank) const;
   [[nodiscard]] bool awaits_peers(Rank rank) const { return ledger_.rank(rank).open_calls > 0; }
   void depart(Rank rank);
+  [[nodiscard]] const judge::Ledger& ledger() const { return ledger_; }
 
   [[nodiscard]] judge::Opinion examine(const judge::Policy& policy, os::Time now) const;
   [[nodiscard]] std::optional<judge::Notice> notice_idleness(const judge::Policy& policy, os::Time now) const;

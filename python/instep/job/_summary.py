@@ -1,0 +1,85 @@
+"""The line that tells how a Job went. A supervisor adds what only it knows: the earlier attempts."""
+
+import atexit
+import contextlib
+import os
+import sys
+import weakref
+from typing import TYPE_CHECKING
+
+from instep._core import Member
+from instep.job._team import tell
+from instep.rank import _link
+from instep.report._wording import losses
+
+if TYPE_CHECKING:
+    from instep.job._progress import Progress
+
+
+class Summary:
+    """It may outlive its Job, whose model must not stay until the program ends."""
+
+    name = ""  # empty for a rank that tells nothing
+
+    def __init__(self, job: "Progress") -> None:
+        self._job = weakref.ref(job)
+        self._step = 0
+        self._skips = 0
+        self._seconds = 0.0
+
+    @property
+    def in_use(self) -> bool:
+        job = self._job()
+        return job is not None and (job.in_loop or job.in_epoch)
+
+    def note_step(self, step: int) -> None:
+        self._step = step
+        if self.name and self not in _untold:
+            _untold.append(self)
+            _tell_at_exit()
+
+    def note_skip(self, seconds: float) -> None:
+        self._skips += 1
+        self._seconds += seconds
+        if self.name and (member := Member.current()):
+            member.note("step_lost", b"", f'{{"seconds": {seconds:.6f}}}')
+
+    def drop(self) -> None:
+        """The process is about to exit, and the Job is not over."""
+        if self in _untold:
+            _untold.remove(self)
+
+    def tell(self) -> None:
+        """It says nothing unless there have been steps since it last did."""
+        if self in _untold:
+            self.drop()
+            own = "" if Member.current() else f": {losses(self._skips, None, self._seconds)}"
+            text = f"Job {self.name} ended at step {self._step:,}{own}"
+            tell("job_ended", text, job=self.name, step=self._step)
+
+
+_untold: list[Summary] = []
+os.register_at_fork(after_in_child=_untold.clear)
+
+
+def tell_of_earlier_jobs() -> None:
+    """A script that counts its epochs itself does not say which loop is the last."""
+    for summary in [it for it in _untold if not it.in_use]:
+        summary.tell()
+
+
+def _tell_at_exit() -> None:
+    if Member.current() and _tell_all not in _link.before_exit:
+        _link.before_exit.append(_tell_all)
+
+
+def _tell_all(failed: bool) -> None:
+    for summary in list(_untold):
+        with contextlib.suppress(RuntimeError, OSError):  # the supervisor or stderr has gone
+            summary.drop() if failed else summary.tell()
+
+
+@atexit.register
+def _tell_without_supervisor() -> None:
+    if not Member.current():
+        _tell_all(hasattr(sys, "last_value"))

@@ -1,0 +1,169 @@
+"""Status, the timeline and the warning of a slow rank, for real runs of unedited scripts."""
+
+import contextlib
+import io
+import os
+import re
+import signal
+import sys
+
+import pexpect
+import pytest
+
+import harness
+from cluster.hosts import Hosts
+from instep.report._history import read_history
+from instep.report._status import read_status
+from verdicts import check_healthy
+
+from .commands import events_of, status_of, text_of
+
+# The last rank is slow in the way that its argument names. It rests while `hold` exists.
+TRAINING = """
+    import itertools, os, sys, time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    odd = dist.get_rank() == dist.get_world_size() - 1
+    class Samples(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            while True:
+                time.sleep(0.25 if odd and sys.argv[1] == "data" else 0.01)  # line 7
+                yield torch.ones(4)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    optimizers = [torch.optim.SGD([parameter], lr=0.01) for parameter in model.parameters()]
+    for step, batch in enumerate(torch.utils.data.DataLoader(Samples()), 1):
+        time.sleep(0.25 if odd and sys.argv[1] == "compute" else 0.01)  # line 12
+        while odd and os.path.exists("hold"): time.sleep(0.05)  # line 13
+        model(batch).sum().backward()  # line 14
+        for optimizer in optimizers: optimizer.step()
+        done = torch.tensor(float(os.path.exists("done")))
+        dist.all_reduce(done)
+        if done: break
+    print(step)
+"""
+SLOW = "instep: warning: rank {} is steadily slower than the rest, because of its {}\n"
+
+
+def test_unedited_script_is_seen_from_its_first_step_to_its_end(start_instep, script, tmp_path):
+    running = start_instep("run", "--nproc-per-node", 2, "--stall-notice", 6, script(TRAINING), "data")
+    running.wait_for(SLOW.format(1, "data"), timeout=150)
+    run_dir = running.run_dir
+
+    status = status_of(tmp_path, run_dir)
+    fast, slow = status["ranks"]
+    assert (status["state"], status["waited_for"]["ranks"]) == ("running", [1])
+    assert fast["counts"] == "optimizer steps" and abs(fast["step"] - slow["step"]) <= 1
+    assert 1 < slow["steps_per_second"] <= 4 and slow["memory"] > 50 * 2**20
+    assert fast["shares"]["peers"] > 0.4 > fast["shares"]["data"]
+    assert slow["shares"]["data"] > 0.4 > slow["shares"]["peers"]
+
+    (tmp_path / "hold").touch()
+    harness.eventually(lambda: (read_status(run_dir)["waited_for"] or {}).get("seconds"))
+    lines = text_of(tmp_path, run_dir).splitlines()
+    assert lines[2].startswith("The others have waited") and lines[2].endswith(" s for rank 1.")
+    assert "DDP gradients" in lines[-2] and lines[-2].endswith("train.py:14")
+    assert lines[-1].split()[0] == "*1" and lines[-1].split()[-2:] == ["computing", "train.py:13"]
+    (tmp_path / "hold").unlink()
+
+    variables = harness.environment(tmp_path, {"TERM": "xterm", "COLUMNS": None, "LINES": None})
+    top = pexpect.spawn(sys.executable, ["-m", "instep", "top"], env=variables, timeout=60, encoding="utf-8")
+    with contextlib.closing(top):
+        top.logfile_read = screen = io.StringIO()
+        top.expect("step/s")
+        top.expect("step/s")
+        (tmp_path / "done").touch()
+        top.expect(pexpect.EOF)
+    assert top.exitstatus == 0
+    assert "with status 0" in screen.getvalue().rpartition("\x1b[?1049l")[2]
+
+    result = running.wait()
+    assert result.status == 0 and result.stderr.count("steadily slower") == 1
+    assert "rank 1  waiting for data  train.py:7  time.sleep(" in result.stderr
+    history, steps = read_history(run_dir), int(result.stdout.split()[0])
+    assert (history.status, history.totals.step, list(history.totals.lost)) == (0, steps, ["start"])
+    assert [sum(span.steps for span in spans) for spans in history.spans.values()] == [steps, steps]
+    assert sum(span.data for span in history.spans[1]) >= 0.25 * steps
+    assert max(span.slowest for span in history.spans[0]) > 1
+
+
+def test_hosts_that_share_a_directory_are_seen_together_and_warn_of_a_slow_rank(tmp_path, guard):
+    with Hosts(tmp_path) as hosts:
+        hosts.write(TRAINING)
+        flags = "--run-dir", hosts.shared, "--stall-notice", 6
+        first, second = hosts.start(2, *flags, command=["train.py", "compute"])
+        first.wait_for(SLOW.format(1, "compute"), timeout=150)
+        status = status_of(tmp_path, hosts.shared)
+        assert [(rank["rank"], rank["host"]) for rank in status["ranks"]] == [(0, "host0"), (1, "host1")]
+        assert status["waited_for"]["ranks"] == [1]
+        assert "2 ranks on 2 hosts" in text_of(tmp_path, hosts.shared)
+        (second.folder / "done").touch()
+        for result in hosts.wait():
+            assert result.status == 0 and result.stderr.count("steadily slower") == 1
+            assert re.search(r"rank 1 on host1  computing  \S*train.py:12", result.stderr)
+    history = read_history(hosts.shared / "hosts/host1")
+    assert (history.hosts, list(history.spans)) == ({0: "host0", 1: "host1"}, [0, 1])
+    assert [event.name for event in history.events].count("warning") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--transport", "gloo"), ("--observe",)])
+def test_equal_ranks_with_too_few_cores_get_no_warning(instep, script, flags):
+    training = script("""
+        import os, time, torch, torch.distributed as dist
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512))
+        until, done = time.monotonic() + 25, torch.zeros(1)
+        while not done:
+            model(torch.ones(2048, 512)).sum().backward()
+            done += time.monotonic() > until
+            dist.all_reduce(done)
+    """)
+    result = instep("run", "--nproc-per-node", 3, "--stall-notice", 6, *flags, training, timeout=200)
+    assert result.status == 0 and "slower" not in result.stderr
+    ranks = read_status(result.run_dir)["ranks"]
+    assert all(rank["counts"] == "backward passes" and rank["step"] > 20 for rank in ranks)
+
+
+@pytest.mark.slow
+def test_watched_ranks_are_seen_and_a_suspended_run_is_called_stale(start_instep, script, tmp_path):
+    command = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2
+    running = start_instep("watch", *command, script(TRAINING), "neither")
+    run_dir = harness.eventually(lambda: running.run_dir)
+    harness.eventually(lambda: read_status(run_dir)["totals"]["step"] > 5, timeout=150)
+    assert [rank["rank"] for rank in status_of(tmp_path, run_dir)["ranks"]] == [0, 1]
+    pids = running.processes()
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    top = harness.run_instep(tmp_path, "top", run_dir)
+    assert top.status == 1 and "has run for" in top.stdout and "has written nothing for" in top.stdout
+    for pid in pids:
+        os.kill(pid, signal.SIGCONT)
+    harness.eventually(lambda: read_status(run_dir)["state"] == "running")
+    (tmp_path / "done").touch()
+    check_healthy(running.wait())
+    assert not events_of(run_dir, "warning")
+
+
+@pytest.mark.slow
+def test_counting_breaks_no_compiled_graph_and_adds_no_frame(instep, script):
+    training = script("""
+        import traceback, torch
+        from torch._dynamo.utils import counters
+        weight = torch.nn.Parameter(torch.ones(1))
+        weight.grad = torch.ones(1)
+        update = torch.compile(torch.optim.SGD([weight], lr=1).step, backend="eager")
+        for _ in range(3): update()
+        assert weight.item() == -2 and "count_update" not in str(counters)
+
+        @torch.compile(backend="eager")
+        def total(loader): return sum(batch.sum() for batch in loader)
+        assert total(torch.utils.data.DataLoader(range(4), batch_size=2)) == 6
+        try:
+            next(iter(torch.utils.data.DataLoader([1], collate_fn=int)))
+        except TypeError:
+            assert "instep/rank" not in traceback.format_exc()
+            print("raised")
+    """)
+    result = instep("run", training, timeout=200)
+    assert (result.status, result.stdout) == (0, "raised\n"), result.stderr
+    assert "waits_for_data" not in result.stderr
