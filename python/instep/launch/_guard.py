@@ -38,6 +38,10 @@ def ensure_guard() -> Guard:
     return guard
 
 
+def guard_is_built() -> bool:
+    return _exists(_guard_in(cache_folder() / _key(find_torch(), _find_package())))
+
+
 def _guard_in(folder: Path) -> Guard:
     return Guard(library=folder / "libinstep_guard.so", store_server=folder / "instep-store")
 

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from instep.launch import _memory
 from instep.resuming import _copies
 
 from .trainee import Trainee, differences
@@ -33,9 +34,9 @@ def test_copy_goes_to_disk_where_memory_has_no_room_and_no_step_is_lost(launch):
 def test_room_in_a_cgroup_counts_its_cached_files(tmp_path, names):
     for name, text in zip((*names, "stat"), (1000, 900, "active_file 20\ninactive_file 3"), strict=True):
         (tmp_path / f"memory.{name}").write_text(f"{text}\n")
-    assert _copies._room_in(tmp_path) == 123
+    assert _memory._room_in(tmp_path) == 123
     (tmp_path / f"memory.{names[0]}").write_text("max\n")
-    assert _copies._room_in(tmp_path) > 2**60
+    assert _memory._room_in(tmp_path) > 2**60
 
 
 def test_large_copy_stays_until_every_rank_has_a_newer_step(launch):
