@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import cpp_contenders
+import drift
 import frozen_source
 import hosts
 import hosts_job
@@ -85,6 +86,7 @@ SECTIONS = [
     *PYTHON_SECTIONS,
     "cpp",
     "supervision",
+    "drift",
     "starting",
     "source",
     "job",
@@ -165,6 +167,8 @@ def main() -> int:
         tables[CPP_TITLE] = measure_cpp(arguments.launches * CPP_LAUNCHES, arguments.seconds / CPP_LAUNCHES)
     if "supervision" in arguments.sections:
         tables[supervision.TITLE] = supervision.measure(*effort)
+    if "drift" in arguments.sections:
+        tables[drift.TITLE] = drift.measure(*effort)
     if "starting" in arguments.sections:
         tables[starting.TITLE] = starting.measure(arguments.launches)
     if "source" in arguments.sections:

@@ -55,6 +55,7 @@ extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
       1, 1, {.culprits = {1}, .summary = "summary", .ranks = {{1, "doing", "file", 1}}}, {{1}}};
   std::vector<std::string> seeds{encode(FromHost(Apply{"name", 1, {{"torch", "2"}}}), kNow),
                                  encode(FromHost(Pulse{1}), kNow),
+                                 encode(FromHost(judge::Sighting{.names = {"a"}, .marks = {{1, 2}}}), kNow),
                                  encode(FromHost(ruling), kNow),
                                  encode(FromCoordinator(ruling), kNow),
                                  encode(Plan{1, 0, {"a", "b"}}, kNow),

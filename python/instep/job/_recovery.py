@@ -7,6 +7,7 @@ from instep.job import _torch
 from instep.job._progress import Progress
 from instep.job._state import State
 from instep.job._team import tell
+from instep.rank import _replicas
 
 _SHORTFALLS = {
     Fault.FEWER_PASSES: "it left out a forward or backward pass that another rank made",
@@ -32,6 +33,7 @@ def reset_models(job: Progress) -> None:
         # Ranks with different layouts would add up each other's gradients crosswise, with no error.
         job.history = hash((job.history, _torch.layout_of(ddp), ddp.require_forward_param_sync))
         _torch.reset_reducer(ddp, graph)
+    _replicas.count_from(job.step_count)
 
 
 def account_for(job: Progress, fault: Fault, cause: str, filler: bool) -> None:

@@ -54,6 +54,16 @@ def hook_torch() -> None:
         _imports.after_import("torch.distributed.distributed_c10d", _install)
         _imports.after_import("torch.optim.optimizer", _count_updates)
         _imports.after_import("torch.utils.data.dataloader", _time_loaders)
+        _imports.after_import("torch", _watch_for_quiet_faults)
+
+
+def _watch_for_quiet_faults(torch: ModuleType) -> None:
+    if torch.distributed.is_available():
+        from instep.rank import _orders, _replicas, _updates
+
+        _updates.install()
+        _replicas.install()
+        _orders.install()
 
 
 def _install(c10d: ModuleType) -> None:

@@ -1,6 +1,7 @@
 """Every use of torch's private Python names, and the differences between its versions."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,6 +12,10 @@ from urllib.parse import parse_qs, urlparse
 # Both init_process_group and new_group build their backends here.
 GROUP_HELPER = "_new_process_group_helper"
 ABORT = "_abort_process_group"
+DDP_SETUP = "_ddp_init_helper"
+
+# Each gives all ranks the same gradients.
+_AVERAGING_HOOKS = re.compile(r"torch\..*\.(allreduce|(fp|bf)16_compress|(batched_)?powerSGD)_hook")
 
 
 def live_groups(c10d: ModuleType) -> dict[Any, str]:
@@ -126,3 +131,20 @@ def reduced_parameter_names(ddp: Any) -> list[str]:
         return []
     named = ddp.module.named_parameters()
     return [name for name, it in named if it.requires_grad and name not in ddp.parameters_to_ignore]
+
+
+def keeps_replicas_equal(ddp: Any) -> bool:
+    """False where they may differ on purpose, or where an update may still be under way."""
+    hooks = (f"{hook.__module__}.{getattr(hook, '__qualname__', '')}" for hook, _ in ddp._comm_hooks)
+    return all(map(_AVERAGING_HOOKS.fullmatch, hooks)) and not (
+        ddp._join_config.enable
+        or ddp._delay_all_reduce_params
+        or ddp._use_python_reducer
+        or ddp.mixed_precision is not None
+    )
+
+
+def dynamo_probe(torch: ModuleType) -> Callable[[], object]:
+    """Its result is true where torch.compile would trace the next function that is called."""
+    probe: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+    return probe

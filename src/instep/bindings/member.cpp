@@ -45,6 +45,15 @@ void note(Member& member, std::string event, std::string text, std::string detai
   member.note({std::move(event), std::move(text), std::move(details)});
 }
 
+void show_replica(Member& member, std::uintptr_t handle, std::uint64_t subject, std::uint64_t updates,
+                  std::vector<std::string> names, const std::vector<std::pair<float, float>>& marks) {
+  journal::Glimpse glimpse{subject, updates, std::move(names)};
+  for (const auto& [projection, norm] : marks) {
+    glimpse.marks.push_back({projection, norm});
+  }
+  member.show_replica(handle, std::move(glimpse));
+}
+
 }  // namespace
 
 void bind_member(py::module_& module) {
@@ -59,6 +68,7 @@ void bind_member(py::module_& module) {
       .value("FIRST_USE", Reuse::first_use)
       .value("REUSED", Reuse::reused)
       .value("RANK_0_IS_LATE", Reuse::reused_and_rank_0_is_late);
+  const py::class_<journal::Site> site(module, "Site");
   module.attr("ECHO_PREFIX") = rank::kEchoPrefix;
 
   py::class_<Member, std::unique_ptr<Member, py::nodelete>>(module, "Member")
@@ -77,6 +87,9 @@ void bind_member(py::module_& module) {
       .def("make_team", make_team)
       .def("note", note, WithoutGil())
       .def("show_data_wait", &Member::show_data_wait)
+      .def("users_line", &Member::users_line)
+      .def("show_replica", show_replica, WithoutGil())
+      .def("note_repeated_order", &Member::note_repeated_order, WithoutGil())
       .def("report", report, WithoutGil())
       .def("note_exit_call", &Member::note_exit_call)
       .def("note_return", &Member::note_return, WithoutGil())

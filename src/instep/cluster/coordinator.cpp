@@ -116,6 +116,13 @@ void Coordinator::handle(Host& host, Ruling& ruling, Time now) {
   }
 }
 
+void Coordinator::handle(Host& host, judge::Sighting& sighting, Time now) {
+  const bool is_rank = sighting.rank >= 0 && sighting.rank < journal::kMaxWorldSize;
+  if (auto warning = is_member(host) && is_rank ? lookout_.add(sighting).warning : std::nullopt) {
+    send_to_members(Word{true, std::move(*warning)}, now);
+  }
+}
+
 void Coordinator::handle(Host& host, Farewell& /*farewell*/, Time now) {
   if (is_member(host) && (host.pulse.signal == 0 || phase_ == Phase::running)) {
     lose({&host}, std::nullopt, now);

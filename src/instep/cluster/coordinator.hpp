@@ -44,6 +44,7 @@ class Coordinator {
   void handle(Host& host, Pulse& pulse, Time now);
   void handle(Host& host, Report& report, Time now);
   void handle(Host& host, Ruling& ruling, Time now);
+  void handle(Host& host, judge::Sighting& sighting, Time now);
   void handle(Host& host, Farewell& farewell, Time now);
   void handle(Host& host, Laps& laps, Time now);
 
@@ -91,6 +92,7 @@ class Coordinator {
   Generation generation_ = 0;
   std::vector<Host*> members_;  // by place
   std::optional<Inquiry> inquiry_;
+  judge::Lookout lookout_;
   bool has_job_ = false;
   int restarts_ = 0;
   std::string restart_reason_;

@@ -1,5 +1,7 @@
 #include "instep/cluster/messages.hpp"
 
+#include <bit>
+
 #include "instep/cluster/wire.hpp"
 
 namespace instep::cluster::wire {
@@ -56,6 +58,14 @@ static void take_own(Reader& in, journal::Record& record) {
   record.unwinding = in.next<bool>();
   record.at_exit = in.next<bool>();
   record.in_step = in.next<bool>();
+}
+
+static constexpr auto last_of(Tag /*tag*/, judge::Sighting::Kind /*any*/) {
+  return judge::Sighting::Kind::repeated_order;
+}
+static void put_own(Writer& out, const journal::Mark& mark) { out.put(std::bit_cast<std::uint64_t>(mark)); }
+static void take_own(Reader& in, journal::Mark& mark) {
+  mark = std::bit_cast<journal::Mark>(in.next<std::uint64_t>());
 }
 
 // Like ranks that follow each other. Each host adds the hosts' names itself.

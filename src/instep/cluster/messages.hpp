@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "instep/cluster/testimony.hpp"
+#include "instep/judge/lookout.hpp"
 #include "instep/judge/pace.hpp"
 
 namespace instep::cluster {
@@ -138,7 +139,7 @@ struct Laps {
   auto fields() { return std::tie(generation, laps); }
 };
 
-using FromHost = std::variant<Knock, Apply, Pulse, Report, Ruling, Farewell, Laps>;
+using FromHost = std::variant<Knock, Apply, Pulse, Report, Ruling, Farewell, Laps, judge::Sighting>;
 using FromCoordinator = std::variant<Challenge, Refusal, Beat, Roll, Plan, Probe, Word, Ruling, Order, End>;
 
 // `now` is the time on the clock of whoever calls. Decoding gives nothing unless the bytes are one message.

@@ -160,8 +160,31 @@ struct Paused {
   static auto fields() { return std::tie(); }
 };
 
+// Stands for a few elements of one parameter. Values that lie close have marks that lie close.
+struct Mark {
+  float projection = 0;
+  float norm = 0;
+};
+
+// Some parameters of a DDP replica, just before an update.
+struct Glimpse {
+  std::uint64_t subject = 0;  // the model and its optimizer, numbered alike on all ranks
+  std::uint64_t updates = 0;
+  std::vector<std::string> names;
+  std::vector<Mark> marks;
+  GroupId group = GroupId::none;
+  Site site;
+  auto fields() { return std::tie(subject, updates, names, marks, group, site); }
+};
+
+// The loop at this line trains on a shuffled order that it has had before.
+struct RepeatedOrder {
+  Site site;
+  auto fields() { return std::tie(site); }
+};
+
 using Request = std::variant<Hello, Join, AskReuse, NewGroup, AskRoute, Raised, Returned, Held, AskBoard,
-                             Note, JoinCircle, OpenJob, Deposit, Offer, Paused>;
+                             Note, JoinCircle, OpenJob, Deposit, Offer, Paused, Glimpse, RepeatedOrder>;
 
 std::string encode(Request request);
 // Nothing if the bytes are not one whole request.

@@ -55,6 +55,11 @@ class Member {
   journal::Meter& meter() { return writer_.meter(); }
   void show_data_wait(pid_t worker, std::int64_t sample) { writer_.show_data_wait({worker, sample}); }
 
+  // For the faults that make no noise.
+  journal::Site users_line() { return sites_.here().site; }
+  void show_replica(std::uintptr_t handle, journal::Glimpse glimpse);
+  void note_repeated_order(journal::Site site) { ask(journal::RepeatedOrder{site}); }
+
   // For hand-overs. See the requests of these names.
   std::int32_t join_circle(bool in_group);
   std::pair<journal::Reach, os::Descriptor> open_job(journal::OpenJob request);

@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "instep/judge/lookout.hpp"
 #include "instep/os/socket.hpp"
 #include "instep/supervisor/events.hpp"
 #include "instep/supervisor/jobs.hpp"
@@ -37,6 +38,7 @@ class Registry {
   bool paused = false;                         // a rank has stopped so that a host can be taken in
   bool interrupted = false;                    // the ranks have been sent SIGINT
   Jobs jobs;
+  std::vector<judge::Sighting> sightings;  // that the lookout has yet to get
 
  private:
   struct Reply {
@@ -64,6 +66,9 @@ class Registry {
   static Reply answer(const std::shared_ptr<Process>& process, journal::Returned& returned, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::Held& held, os::Time now);
   Reply answer(const std::shared_ptr<Process>& process, journal::Paused& pause, os::Time now);
+  // In sightings.cpp.
+  Reply answer(const std::shared_ptr<Process>& process, journal::Glimpse& glimpse, os::Time now);
+  Reply answer(const std::shared_ptr<Process>& process, journal::RepeatedOrder& repeat, os::Time now);
 
   const Settings& settings_;
   EventQueue& events_;

@@ -132,6 +132,7 @@ void Supervisor::wait() {
   }
   if (attempt_) {
     attempt_->registry().serve(std::span(descriptors).subspan(own), now_);
+    look_out();
   }
 }
 

@@ -39,6 +39,7 @@ class Supervisor {
   void wait();
   void on_signal(const Signal& signal);
   void reap();
+  void look_out();  // in sightings.cpp
   void prepare_attempt();
   void launch_when_ready();
   void conclude_attempt();
@@ -74,6 +75,7 @@ class Supervisor {
   WarmParent* warm_;
   EventQueue events_;
   Vault vault_;
+  judge::Lookout lookout_;
   Relay relay_;
   Alerts alerts_{relay_};
   std::vector<pid_t> strangers_;  // children from before this job

@@ -52,6 +52,8 @@ class World {
   [[nodiscard]] bool awaits_peers(Rank rank) const { return ledger_.rank(rank).open_calls > 0; }
   void depart(Rank rank);
   [[nodiscard]] const judge::Ledger& ledger() const { return ledger_; }
+  // Equal, on every host, for the members that have made the same calls in the group.
+  [[nodiscard]] std::optional<std::uint64_t> moment_of(GroupId group_id, Rank rank) const;
 
   [[nodiscard]] judge::Opinion examine(const judge::Policy& policy, os::Time now) const;
   [[nodiscard]] std::optional<judge::Notice> notice_idleness(const judge::Policy& policy, os::Time now) const;

@@ -1,0 +1,94 @@
+"""Notices a shuffling DistributedSampler whose order is trained on again, since nobody calls `set_epoch`.
+
+A pass is trained on if it moves on between two updates of one optimizer. Validation and peeks do not.
+"""
+
+import contextlib
+import functools
+import operator
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.compiler import is_compiling
+from torch.utils.data import DistributedSampler
+
+from instep._core import Member, Site
+from instep.rank import _updates
+
+_UPDATES_WATCHED = 8  # from a pass's start
+# One that is broken off, as by a search for the learning rate, may come before the real one.
+_MOST_PARTIAL_PASSES = 2
+
+
+@dataclass(eq=False)
+class _Pass:
+    order: tuple[int, int]
+    indices: Iterator[int]
+    length: int
+    site: Site
+    earlier: "list[_Pass]"  # of its sampler, that were trained on
+    updates: int = 0
+    left_at: dict[int, int] = field(default_factory=dict)  # at the first update of each optimizer, by id
+    trainer: weakref.ref[Any] | None = None
+
+    @property
+    def left(self) -> int:
+        return operator.length_hint(self.indices)
+
+
+# None for a sampler whose `set_epoch` has been called.
+_trained_on: weakref.WeakKeyDictionary[Any, list[_Pass] | None] = weakref.WeakKeyDictionary()
+_young: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()  # by sampler
+
+
+def install() -> None:
+    stock_iter, stock_set_epoch = DistributedSampler.__iter__, DistributedSampler.set_epoch
+
+    @functools.wraps(stock_iter)
+    def iterate(sampler: DistributedSampler[Any]) -> Iterator[Any]:
+        indices = stock_iter(sampler)
+        if not is_compiling() and not _updates.dynamo_is_on():
+            with contextlib.suppress(Exception):  # a subclass may not be hashable
+                _begin(sampler, indices)
+        return indices
+
+    @functools.wraps(stock_set_epoch)
+    def set_epoch(self: DistributedSampler[Any], epoch: int) -> None:
+        stock_set_epoch(self, epoch)
+        with contextlib.suppress(TypeError):
+            _trained_on[self] = None
+
+    DistributedSampler.__iter__ = iterate  # type: ignore[assignment,method-assign]
+    DistributedSampler.set_epoch = set_epoch  # type: ignore[method-assign]
+
+
+def _begin(sampler: DistributedSampler[Any], indices: Iterator[int]) -> None:
+    member = Member.current()
+    if member and sampler.shuffle and (earlier := _trained_on.setdefault(sampler, [])) is not None:
+        order = sampler.seed + sampler.epoch, len(sampler.dataset)  # type: ignore[arg-type]
+        _young[sampler] = _Pass(order, indices, operator.length_hint(indices), member.users_line(), earlier)
+        if _follow not in _updates.after:
+            _updates.after.append(_follow)
+
+
+def _follow(optimizer: Any) -> None:
+    for sampler, young in list(_young.items()):
+        young.updates += 1
+        if young.left < young.left_at.setdefault(id(optimizer), young.left) < young.length:
+            young.trainer = weakref.ref(optimizer)
+            _judge(sampler, young)
+        if young.trainer or young.updates >= _UPDATES_WATCHED:
+            _young.pop(sampler, None)
+    if not _young:
+        _updates.after.remove(_follow)
+
+
+def _judge(sampler: Any, latest: _Pass) -> None:
+    alike = [it for it in latest.earlier if (it.order, it.trainer) == (latest.order, latest.trainer)]
+    latest.earlier[:] = [*alike, latest]
+    repeats = len(alike) >= _MOST_PARTIAL_PASSES or any(it.left == 0 for it in alike)
+    if repeats and _trained_on[sampler] is not None and (member := Member.current()):
+        _trained_on[sampler] = None
+        member.note_repeated_order(latest.site)
