@@ -27,7 +27,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
 .PHONY: help demo test test-cpp test-python test-slow test-slurm soak test-arm conformance bench lint format
-.PHONY: fuzz develop tools build-cpp-tests build-fuzzers
+.PHONY: picture fuzz develop tools build-cpp-tests build-fuzzers
 # The recipes use all cores themselves, and tests that time things must run alone.
 .NOTPARALLEL:
 
@@ -61,7 +61,7 @@ test-python: develop ## the Python tests, such as ARGS="-k mismatch"
 	$(IN_VENV) $(PYTEST) $(ARGS)
 
 test-slow: develop ## the Python tests that `make test` leaves out
-	@$(REQUIRE) git
+	@$(REQUIRE) git chromium
 	@$(REQUIRE) namespaces || echo "Going on without the tests in network namespaces."
 	@"$(PYTHON)" scripts/environment.py frameworks
 	$(IN_VENV) $(PYTEST) -m slow $(ARGS)
@@ -102,6 +102,10 @@ bench: develop ## measure against Gloo, Open MPI, MPICH, torchrun, torchft, torc
 	@"$(PYTHON)" scripts/environment.py peers || echo "Going on without torchft."
 	@"$(PYTHON)" scripts/environment.py loaders
 	$(IN_VENV) python bench/run.py $(ARGS)
+
+picture: develop ## make docs/report.png again, from a real run
+	@$(REQUIRE) chromium
+	$(IN_VENV) scripts/picture.sh
 
 lint: tools ## clang-format, Ruff, mypy and clang-tidy
 	@$(REQUIRE) clang-format clang-tidy mpi gtest

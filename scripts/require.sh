@@ -31,6 +31,10 @@ find_missing() {
         ;;
       gtest) check libgtest-dev compiles '#include <gtest/gtest.h>' ;;
       ccache | git | clang-format | clang-tidy) check "$need" has_command "$need" ;;
+      chromium)
+        check chromium has_command chromium
+        check fonts-dejavu-core test -d /usr/share/fonts/truetype/dejavu
+        ;;
       libfuzzer)
         check clang has_command clang++
         check libclang-rt-dev has_libfuzzer

@@ -17,6 +17,8 @@ _COMMANDS = {
     "status": "show what every rank of a run is doing",
     "top": "show that anew every second",
     "explain": "show a run's verdict with full stacks",
+    "report": "write a run's timeline as one HTML file",
+    "doctor": "check that jobs can run on this host",
     "build": "compile the guard ahead of time",
     "demo": "train a real model through faults, then see a verdict",
 }

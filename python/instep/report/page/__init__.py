@@ -1,0 +1,1 @@
+"""Internal to instep: nothing in this package is public."""
