@@ -268,7 +268,7 @@ def test_port_in_use_names_its_owner(instep):
 def test_version_and_help_go_to_stdout(capsys):
     assert main(["--version"]) == 0
     assert capsys.readouterr().out == f"instep {package.__version__}\n"
-    for command in ("", "run", "watch", "explain", "build", "demo"):
+    for command in ("", "run", "watch", "explain", "report", "doctor", "build", "demo"):
         assert main([*command.split(), "--help"]) == 0
         assert capsys.readouterr().out.startswith(f"usage: instep {command}")
 

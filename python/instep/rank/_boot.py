@@ -57,8 +57,11 @@ def hook_torch() -> None:
         _imports.after_import("torch", _watch_for_quiet_faults)
 
 
-def _watch_for_quiet_faults(torch: ModuleType) -> None:
-    if torch.distributed.is_available():
+def _watch_for_quiet_faults(_torch: ModuleType) -> None:
+    import contextlib
+
+    # A watched command may have another torch, such as an old one, and its import must not fail for this.
+    with contextlib.suppress(ImportError, AttributeError, TypeError):
         from instep.rank import _orders, _replicas, _updates
 
         _updates.install()
