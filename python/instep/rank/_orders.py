@@ -60,7 +60,7 @@ def install() -> None:
         with contextlib.suppress(TypeError):
             _trained_on[self] = None
 
-    DistributedSampler.__iter__ = iterate  # type: ignore[assignment,method-assign]
+    DistributedSampler.__iter__ = iterate  # type: ignore[method-assign]
     DistributedSampler.set_epoch = set_epoch  # type: ignore[method-assign]
 
 

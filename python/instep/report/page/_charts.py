@@ -11,7 +11,7 @@ from instep.report._wording import name_ranks
 from instep.report.page._columns import Column, Window, clock
 from instep.report.page._markup import Markup, tag
 
-_LEFT, _WIDTH, _RIGHT = 72, 840, 28
+_LEFT, _WIDTH, _RIGHT = 72, 840, 44
 _MOST_ROWS = 128
 _LANE = 14  # for one kind of event
 _LINE = 12  # of text

@@ -29,7 +29,7 @@ def figures(history: History) -> Markup:
         "mean step time": _mean_step_time(spans),
         "skips": f"{totals.skips:,}",
         "restarts": f"{totals.restarts:,}",
-        "time lost": duration(sum(totals.lost.values())),
+        "time lost": duration(totals.seconds_lost),
     }
     return tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in values.items()))
 
