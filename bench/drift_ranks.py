@@ -16,7 +16,7 @@ MODELS = {"small": (3, 256), "many": (500, 8)}
 
 
 def share_of_time(seconds: float, layers: int, width: int) -> float:
-    """The machine's speed drifts by far more than the check costs, so the time in its hooks is added up.
+    """The machine's speed drifts by far more than the check costs, so the time in its hook is added up.
 
     That includes the timer's own cost, and the first updates, at which the check looks most often.
     """
@@ -31,10 +31,9 @@ def share_of_time(seconds: float, layers: int, width: int) -> float:
 
         return call
 
-    registry = sys.modules["torch.optim.optimizer"]
-    for hooks in (registry._global_optimizer_pre_hooks, registry._global_optimizer_post_hooks):
-        (key,) = (key for key, hook in hooks.items() if hook.__module__ == _updates.__name__)
-        hooks[key] = timed(hooks[key])
+    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    (key,) = (key for key, hook in hooks.items() if hook.__module__ == _updates.__name__)
+    hooks[key] = timed(hooks[key])
 
     module = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
     model = torch.nn.parallel.DistributedDataParallel(module)
@@ -46,7 +45,7 @@ def share_of_time(seconds: float, layers: int, width: int) -> float:
             model(inputs).square().mean().backward()
             optimizer.step()
         dist.all_reduce(over.fill_(time.perf_counter() - began > seconds))
-    if not _updates.before:
+    if not _updates.checks:
         raise RuntimeError("the check has given up, so its cost would mean nothing")
     return spent / (time.perf_counter() - began)
 

@@ -69,11 +69,10 @@ def _begin(sampler: DistributedSampler[Any], indices: Iterator[int]) -> None:
     if member and sampler.shuffle and (earlier := _trained_on.setdefault(sampler, [])) is not None:
         order = sampler.seed + sampler.epoch, len(sampler.dataset)  # type: ignore[arg-type]
         _young[sampler] = _Pass(order, indices, operator.length_hint(indices), member.users_line(), earlier)
-        if _follow not in _updates.after:
-            _updates.after.append(_follow)
+        _updates.add(_follow)
 
 
-def _follow(optimizer: Any) -> None:
+def _follow(optimizer: Any, _has_closure: bool) -> None:
     for sampler, young in list(_young.items()):
         young.updates += 1
         if young.left < young.left_at.setdefault(id(optimizer), young.left) < young.length:
@@ -82,7 +81,7 @@ def _follow(optimizer: Any) -> None:
         if young.trainer or young.updates >= _UPDATES_WATCHED:
             _young.pop(sampler, None)
     if not _young:
-        _updates.after.remove(_follow)
+        _updates.remove(_follow)
 
 
 def _judge(sampler: Any, latest: _Pass) -> None:

@@ -126,31 +126,26 @@ class _Watch:
     def __init__(self) -> None:
         self.first_count = 0
         self.models: weakref.WeakKeyDictionary[DDP, int] = weakref.WeakKeyDictionary()  # optimizers tried
-        self.optimizers: weakref.WeakKeyDictionary[Any, list[_Replica]] = weakref.WeakKeyDictionary()
+        self.optimizers: dict[int, list[_Replica]] = {}  # by id, which is quicker than a weak key
         self._namesakes: Counter[int] = Counter()
 
     def add(self, ddp: DDP) -> None:
         if ddp.process_group.size() > 1 and ddp not in self.models:
             self.models[ddp] = 0
-            if self.before_update not in _updates.before:
-                _updates.before.append(self.before_update)
-                _updates.after.append(self.after_update)
+            _updates.add(self.before_update)
 
-    def before_update(self, optimizer: Any) -> None:
-        if (replicas := self.optimizers.get(optimizer)) is None:
-            replicas = self.optimizers[optimizer] = self._replicas_under(optimizer)
+    def before_update(self, optimizer: Any, has_closure: bool) -> None:
+        if (replicas := self.optimizers.get(id(optimizer))) is None:
+            weakref.finalize(optimizer, self.optimizers.pop, id(optimizer), None)
+            replicas = self.optimizers[id(optimizer)] = self._replicas_under(optimizer)
         for replica in replicas:
             if replica.updates >= replica.due:
                 replica.attend()
             replica.updates += 1
-
-    def after_update(self, optimizer: Any) -> None:
-        # Only now, since a closure's passes are part of the update.
-        for replica in self.optimizers.get(optimizer, ()):
             if (ddp := replica.ddp()) is not None and not (
-                ddp.require_backward_grad_sync and ddp.require_forward_param_sync
+                ddp.require_backward_grad_sync and (has_closure or ddp.require_forward_param_sync)
             ):
-                replica.may_differ = True  # it has been updated under no_sync
+                replica.may_differ = True  # this update's gradients were made under no_sync
 
     def _replicas_under(self, optimizer: Any) -> list[_Replica]:
         replicas = []
@@ -189,6 +184,6 @@ def install() -> None:
 def count_from(updates: int) -> None:
     """For all ranks after a lost step, in which only some may have begun an update."""
     _watch.first_count = updates
-    for replicas in _watch.optimizers.values():
+    for replicas in list(_watch.optimizers.values()):
         for replica in replicas:
             replica.count_from(updates)

@@ -1,17 +1,21 @@
-"""Calls the checks for quiet faults around each update. None of them can fail the program."""
+"""Calls the checks for quiet faults before each update. None of them can fail the program.
+
+This runs with cold caches, where every call costs about a microsecond.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from instep.rank import _torch
 
-# Each is given the optimizer.
-before: list[Callable[[Any], None]] = []
-after: list[Callable[[Any], None]] = []
+# Each is given the optimizer, and whether its passes are still to come, in a closure.
+Check = Callable[[Any, bool], None]
+
+checks: tuple[Check, ...] = ()
 
 # Under torch.compile the checks would be traced, and change the program's graphs.
 dynamo_is_on = _torch.dynamo_probe(torch)
@@ -19,24 +23,24 @@ dynamo_is_on = _torch.dynamo_probe(torch)
 
 def install() -> None:
     register_optimizer_step_pre_hook(_before_update)
-    register_optimizer_step_post_hook(_after_update)
 
 
-def _before_update(optimizer: Any, _args: object, _kwargs: object) -> None:
-    if not is_compiling() and before and not dynamo_is_on():
-        _call(before, optimizer)
+def add(check: Check) -> None:
+    global checks
+    if check not in checks:
+        checks += (check,)
 
 
-def _after_update(optimizer: Any, _args: object, _kwargs: object) -> None:
-    if not is_compiling() and after and not dynamo_is_on():
-        _call(after, optimizer)
+def remove(check: Check) -> None:
+    global checks
+    checks = tuple(other for other in checks if other != check)
 
 
-def _call(checks: list[Callable[[Any], None]], optimizer: Any) -> None:
-    for check in tuple(checks):
-        try:
-            check(optimizer)
-        except Exception:  # as for an optimizer that cannot be hashed
-            before.clear()
-            after.clear()
-            return
+def _before_update(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if not is_dynamo_compiling() and checks and not dynamo_is_on():
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        for check in checks:
+            try:
+                check(optimizer, closure is not None)
+            except Exception:
+                remove(check)
