@@ -85,6 +85,7 @@ def test_unedited_script_is_seen_from_its_first_step_to_its_end(start_instep, sc
     assert max(span.slowest for span in history.spans[0]) > 1
 
 
+@pytest.mark.slow
 def test_hosts_that_share_a_directory_are_seen_together_and_warn_of_a_slow_rank(tmp_path, guard):
     with Hosts(tmp_path) as hosts:
         hosts.write(TRAINING)

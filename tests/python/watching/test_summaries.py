@@ -46,6 +46,7 @@ def test_summary_counts_the_skips_and_restarts_of_all_attempts(instep, script, t
     assert "Step 30 (committed steps): 1 skip, 1 restart" in text_of(tmp_path, result.run_dir)
 
 
+@pytest.mark.slow
 def test_verdict_stays_the_last_word(instep, script):
     training = script("""
         import os, time, torch.distributed as dist, instep
