@@ -338,7 +338,7 @@ class Step:
         job.link.broken_by = ""
         if fault != Fault.RETRACTED:
             job.summary.note_skip(time.monotonic() - turn.began)
-        _recovery.account_for(job, fault, cause, self.filler)
+            _recovery.account_for(job, fault, cause, self.filler)
 
 
 def _missing(what: str, instruction: str) -> str:
