@@ -158,7 +158,10 @@ std::vector<Request> one_of_each() {
           JoinCircle{true},
           OpenJob{"1", "advice"},
           Deposit{"1", "step.pt", kFirstReach + 3},
-          Offer{Offer::Stage::given, kFirstReach + 4}};
+          Offer{Offer::Stage::given, kFirstReach + 4},
+          Paused{},
+          Glimpse{1, 2, {"weight"}, {{0.5F, 3}}, GroupId{4}, {5, 6}},
+          RepeatedOrder{{7, 8}}};
 }
 
 TEST(Protocol, EveryRequestSurvivesTheRoundTrip) {
@@ -168,7 +171,7 @@ TEST(Protocol, EveryRequestSurvivesTheRoundTrip) {
     ASSERT_EQ(requests[index].index(), index);
     Request decoded = decode_request(encode(requests[index])).value();
     const auto check = [&]<typename Message>(Message& sent) {
-      if constexpr (!std::is_same_v<Message, Hello> && !std::is_same_v<Message, Note>) {
+      if constexpr (!std::is_same_v<Message, Hello> && !requires { sent.site; }) {
         EXPECT_TRUE(std::get<Message>(decoded).fields() == sent.fields()) << index;
       }
     };
@@ -177,6 +180,10 @@ TEST(Protocol, EveryRequestSurvivesTheRoundTrip) {
   const Note note = std::get<Note>(decode_request(encode(requests[9])).value());
   EXPECT_EQ(note.event + note.text + note.details, "skiptext{}");
   EXPECT_EQ(std::pair(note.site.file, note.site.line), std::pair(2U, 30U));
+  const Glimpse glimpse = std::get<Glimpse>(decode_request(encode(requests[15])).value());
+  EXPECT_EQ(std::tuple(glimpse.updates, glimpse.names.at(0), glimpse.marks.at(0).norm, glimpse.site.line),
+            std::tuple(2U, "weight", 3.0F, 6U));
+  EXPECT_EQ(std::get<RepeatedOrder>(decode_request(encode(requests[16])).value()).site.line, 8U);
   const Hello hello = std::get<Hello>(decode_request(encode(requests[0])).value());
   EXPECT_EQ(hello.version, 7U);
   EXPECT_EQ(hello.interpreter.layout.first_thread, 64U);

@@ -112,6 +112,7 @@ class Training:
         assert not self.rig[0].events("steps_lost") and not self.rig[0].events("warning")
 
 
+@pytest.mark.slow
 def test_job_goes_on_without_a_killed_host_and_takes_a_new_one_in(hosts):
     training = Training(hosts, "ours")
     first, second = training.start(2, "1:2")

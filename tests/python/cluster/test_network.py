@@ -120,6 +120,7 @@ def test_hosts_are_added_killed_frozen_and_cut_off(network):
     assert lost == [("unreachable", ["host1"]), ("unreachable", ["host3", "host2"])]
 
 
+@pytest.mark.slow
 def test_only_one_side_of_a_partition_commits_and_the_other_sides_save_never_wins(network):
     first, second = start_training(network, 2, nnodes="1:2", env={"CHECKPOINTS": "checkpoints"})
     train_on(second, 2)

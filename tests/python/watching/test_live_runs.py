@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 import pexpect
 import pytest
@@ -62,6 +63,7 @@ def test_unedited_script_is_seen_from_its_first_step_to_its_end(start_instep, sc
     assert lines[2].startswith("The others have waited") and lines[2].endswith(" s for rank 1.")
     assert "DDP gradients" in lines[-2] and lines[-2].endswith("train.py:14")
     assert lines[-1].split()[0] == "*1" and lines[-1].split()[-2:] == ["computing", "train.py:13"]
+    time.sleep(1)  # so that the history has a step of over a second
     (tmp_path / "hold").unlink()
 
     variables = harness.environment(tmp_path, {"TERM": "xterm", "COLUMNS": None, "LINES": None})
