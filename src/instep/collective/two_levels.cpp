@@ -11,7 +11,7 @@ constexpr std::size_t kKiB = 1024;
 // A smaller slice is not worth a call on another rank's bridge.
 constexpr std::size_t kLeastSliceBytes = 256 * kKiB;
 // A ring cuts a slice into a piece for each host, and each piece costs a round trip.
-constexpr std::size_t kSliceBytesPerHost = 1024 * kKiB;
+constexpr std::size_t kSliceBytesPerHost = 2048 * kKiB;
 // How many chunks are reduced on the host before the first must be back.
 constexpr std::size_t kChunksInFlight = 3;
 // A greeting's data follows the call's fingerprint.

@@ -148,8 +148,10 @@ std::pair<Route, int> World::route(GroupId group_id, Route wanted) {
 }
 
 void World::make_segment(Group& group) {
+  // In two levels, a thread of Gloo works beside each rank.
+  const int busy_threads = here_.count * (group.route == Route::two_levels ? 2 : 1);
   group.memory =
-      collective::Segment::create(static_cast<int>(group.members.size()), here_.count > os::usable_cores());
+      collective::Segment::create(static_cast<int>(group.members.size()), busy_threads > os::usable_cores());
   group.segment.emplace(group.memory);
   for (const Rank rank : group.members) {
     if (!seats_[rank].process || seats_[rank].process->facts.ending) {

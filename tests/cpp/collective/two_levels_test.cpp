@@ -13,7 +13,7 @@ namespace {
 using Words = std::vector<std::uint32_t>;
 
 // Several chunks on two hosts of two ranks, and the last is short.
-constexpr std::size_t kManyWords = 4'300'001;
+constexpr std::size_t kManyWords = 8'600'001;
 
 class Cluster {
  public:
