@@ -84,7 +84,9 @@ def test_unedited_script_is_seen_from_its_first_step_to_its_end(start_instep, sc
     assert (history.status, history.totals.step, list(history.totals.lost)) == (0, steps, ["start"])
     assert [sum(span.steps for span in spans) for spans in history.spans.values()] == [steps, steps]
     assert sum(span.data for span in history.spans[1]) >= 0.25 * steps
-    assert max(span.slowest for span in history.spans[0]) > 1
+    # `slowest` is a second's mean, and up to four steps of 0.25 s end in the held one's second.
+    assert max(span.stepping - 0.25 * span.timed for span in history.spans[0]) > 1
+    assert max(span.slowest for span in history.spans[0]) > 0.25 + 1 / 5
 
 
 @pytest.mark.slow
