@@ -125,8 +125,9 @@ def test_a_lost_host_and_a_lost_coordinator_cost_nothing_without_a_shared_disk(h
 @slow
 @pytest.mark.parametrize("options", [{}, {"uneven": -1}, {"undo": True}, {"stop_at": 11}], ids=str)
 def test_a_kill_in_each_part_of_training_loses_nothing(hosts, options):
-    places = [(1, "forward", 1), (2, "backward", 2), (3, "optimizer", 2), (2, "load", 6), (3, "tail", 8)]
-    places = [*places, (0, "optimizer", 9), (2, "restored", None)]
+    epoch = 7 if "uneven" in options else 4  # its steps
+    places = [(1, "forward", 1), (2, "backward", 2), (3, "optimizer", 2), (2, "load", epoch + 2)]
+    places += [(3, "tail", 2 * epoch), (0, "optimizer", 2 * epoch + 1), (2, "restored", None)]
     calm_and_disturbed(hosts, [(*it, KILL) for it in places], after_block=False, **options)
     hosts.start(2, ranks=2, env=TESTS)
     check_same_bits(hosts, 4)
