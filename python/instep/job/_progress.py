@@ -82,6 +82,12 @@ class Progress:
             raise Refused(f"{what} needs all ranks, so it cannot be inside job.once or job.evaluate")
         self.link.make_ready()
 
+    def allow_updates(self) -> None:
+        was_updating, self.updating = self.updating, True
+        if self.frozen:
+            self.updating = was_updating
+            self.require_no_hand_over()
+
     def require_no_hand_over(self) -> None:
         if self.frozen:
             raise dist.DistBackendError(f"{ECHO_PREFIX}this Job has ended in a hand-over")

@@ -110,7 +110,7 @@ class Step:
             self._add_hooks(thorough)
         if self._undo:
             job.entry_copy = self._entry_copy
-            self._allow_updates()
+            self._job.allow_updates()
         self._first_node = _torch.next_node_number()
         self._grad_enabled = torch.is_grad_enabled()
         job.link.transaction.begin()
@@ -208,16 +208,9 @@ class Step:
                 )
         self._updates.append(optimizer)
         if self._undo:
-            self._allow_updates()
+            self._job.allow_updates()
         else:
             self._agree(block_ended=False)
-
-    def _allow_updates(self) -> None:
-        job = self._job
-        was_updating, job.updating = job.updating, True
-        if job.frozen:
-            job.updating = was_updating
-            job.require_no_hand_over()
 
     def _agree(self, *, block_ended: bool) -> None:
         if self._agreed:
@@ -245,7 +238,7 @@ class Step:
         try:
             if not transaction.agree(len(self._updates), digest % 2**64, block_ended):
                 raise Lost
-            self._allow_updates()
+            self._job.allow_updates()
         finally:
             job.deciding = False
         self._agreed = True

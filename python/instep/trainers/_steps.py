@@ -133,7 +133,7 @@ class Steps:
         job.sample_before_once = None
         if undo:
             job.entry_copy = EntryCopy(job.state)
-            self._allow_updates()
+            self._job.allow_updates()
         else:
             self._agree()
         self._update_began = True
@@ -211,17 +211,10 @@ class Steps:
         try:
             committed = transaction.agree(1, 0, False)
             assert committed, "no rank marks a trainer's step as lost"
-            self._allow_updates()
+            self._job.allow_updates()
         finally:
             job.deciding = False
             transaction.leave()
-
-    def _allow_updates(self) -> None:
-        job = self._job
-        was_updating, job.updating = job.updating, True
-        if job.frozen:
-            job.updating = was_updating
-            job.require_no_hand_over()
 
 
 def generators_of(loaders: Iterable[object]) -> dict[str, bytes]:
