@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from instep.rank import _updates
 
@@ -16,24 +18,32 @@ MODELS = {"small": (3, 256), "many": (500, 8)}
 
 
 def share_of_time(seconds: float, layers: int, width: int) -> float:
-    """The machine's speed drifts by far more than the check costs, so the time in its hook is added up.
+    """The machine's speed drifts by far more than the check costs, so the time in its hooks is added up.
 
-    That includes the timer's own cost, and the first updates, at which the check looks most often.
+    That includes the timer's own cost, the count of steps for `instep status`, and the first updates, at
+    which the check looks most often.
     """
-    spent = 0.0
+    spent, looks = 0.0, 0
 
     def timed(hook: Callable[..., None]) -> Callable[..., None]:
-        def call(optimizer: object, args: object, kwargs: object) -> None:
+        def call(*args: object) -> None:
             nonlocal spent
             began = time.perf_counter()
-            hook(optimizer, args, kwargs)
+            hook(*args)
             spent += time.perf_counter() - began
 
         return call
 
-    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
     (key,) = (key for key, hook in hooks.items() if hook.__module__ == _updates.__name__)
     hooks[key] = timed(hooks[key])
+
+    def add_timed_look(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:
+        nonlocal looks
+        looks += 1
+        return add_look(optimizer, timed(hook))
+
+    add_look, Optimizer.register_step_pre_hook = Optimizer.register_step_pre_hook, add_timed_look
 
     module = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
     model = torch.nn.parallel.DistributedDataParallel(module)
@@ -45,7 +55,7 @@ def share_of_time(seconds: float, layers: int, width: int) -> float:
             model(inputs).square().mean().backward()
             optimizer.step()
         dist.all_reduce(over.fill_(time.perf_counter() - began > seconds))
-    if not _updates.checks:
+    if looks < 2:
         raise RuntimeError("the check has given up, so its cost would mean nothing")
     return spent / (time.perf_counter() - began)
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 import instep
 
@@ -41,8 +41,8 @@ def train(model, optimizer=None, steps=10):
         step(model, optimizer)
 
 
-def shuffled(**options):
-    return DataLoader(DATA, batch_size=2, sampler=DistributedSampler(DATA, **options))
+def shuffled(dataset=DATA, **options):
+    return DataLoader(dataset, batch_size=2, sampler=DistributedSampler(dataset, **options))
 
 
 def epoch_of(model, optimizer, batches):
@@ -78,6 +78,25 @@ def correct_local_sgd_under_no_sync():
         train(model, optimizer, 2)
         with model.no_sync():
             train(model, optimizer, 1)
+
+
+def correct_local_sgd_in_a_closure():
+    optimizer = sgd(model := DDP(network()))
+
+    def closure():
+        with model.no_sync():
+            loss_of(model).backward()
+
+    for _ in range(6):
+        optimizer.step(closure)
+
+
+def correct_averaging_by_hand_after_each_update():
+    optimizer = sgd(model := DDP(network()))
+    for _ in range(6):
+        step(model.module, optimizer)
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.data.div_(dist.get_world_size()))
 
 
 def correct_post_local_sgd():
@@ -143,6 +162,14 @@ def correct_samplers():
         with torch.no_grad():
             sum(loss_of(model.module, batch) for batch in validation)
         epoch_of(model, optimizer, in_order)
+
+
+def correct_new_sampler_with_a_new_seed_or_new_data():
+    optimizer, dataset = sgd(model := DDP(network())), Subset(DATA, range(12))
+    for epoch in range(3):
+        epoch_of(model, optimizer, shuffled(dataset, seed=epoch))
+    for epoch in range(3):
+        epoch_of(model, optimizer, shuffled(Subset(DATA, range(12 * epoch, 12 * epoch + 12))))
 
 
 def correct_peeks_and_a_single_epoch():
@@ -215,6 +242,13 @@ def no_set_epoch():
     optimizer, loader = sgd(model := DDP(network())), shuffled()
     for _ in range(4):
         epoch_of(model, optimizer, loader)
+
+
+def new_sampler_for_each_epoch():
+    optimizer, dataset = sgd(model := DDP(network())), Subset(DATA, range(24))
+    for _ in range(3):
+        for batch in shuffled(dataset):  # repeats anew
+            step(model, optimizer, batch)
 
 
 def no_set_epoch_in_short_epochs_with_workers():

@@ -57,6 +57,18 @@ def test_each_fault_gets_one_warning_with_its_line(instep):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--observe", "--transport=gloo"])
+def test_warnings_are_the_same_on_gloo(instep, flag):
+    names = *(name for name in CORRECT if "job" not in name and "lost" not in name), "unfrozen_after_wrapping"
+    result = instep(
+        "watch", flag, sys.executable, PROGRAMS, *names, "new_sampler_for_each_epoch", timeout=200
+    )
+    order, drift = warnings_of(result)
+    assert order[:2] == (ORDER, {line_marked("repeats anew")})
+    assert drift == (DRIFT, {line_marked("drifts")}, "They differ in 2.bias.")
+
+
+@pytest.mark.slow
 def test_every_host_warns_of_drift_between_hosts(tmp_path, guard):
     with Hosts(tmp_path) as hosts:
         command = PROGRAMS, *CORRECT, "own_gradient_after_lost_steps", "no_set_epoch"

@@ -52,19 +52,19 @@ def hook_torch() -> None:
     if not _hooked:
         _hooked = True
         _imports.after_import("torch.distributed.distributed_c10d", _install)
-        _imports.after_import("torch.optim.optimizer", _count_updates)
         _imports.after_import("torch.utils.data.dataloader", _time_loaders)
-        _imports.after_import("torch", _watch_for_quiet_faults)
+        _imports.after_import("torch", _follow_updates)
 
 
-def _watch_for_quiet_faults(_torch: ModuleType) -> None:
+def _follow_updates(_torch: ModuleType) -> None:
     import contextlib
 
     # A watched command may have another torch, such as an old one, and its import must not fail for this.
     with contextlib.suppress(ImportError, AttributeError, TypeError):
-        from instep.rank import _orders, _replicas, _updates
+        from instep.rank import _activity, _orders, _replicas, _updates
 
         _updates.install()
+        _updates.add(_activity.count_step)
         _replicas.install()
         _orders.install()
 
@@ -73,12 +73,6 @@ def _install(c10d: ModuleType) -> None:
     from instep.rank import _groups
 
     _groups.install(c10d)
-
-
-def _count_updates(optimizers: ModuleType) -> None:
-    from instep.rank import _activity
-
-    _activity.count_updates(optimizers)
 
 
 def _time_loaders(loaders: ModuleType) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch.compiler import is_compiling
 from torch.utils.data import DistributedSampler
+from torch.utils.weak import WeakIdKeyDictionary
 
 from instep._core import Member, Site
 from instep.rank import _updates
@@ -24,11 +25,11 @@ _MOST_PARTIAL_PASSES = 2
 
 @dataclass(eq=False)
 class _Pass:
-    order: tuple[int, int]
+    order: tuple[int, int]  # the seed, and the size of the data
     indices: Iterator[int]
     length: int
     site: Site
-    earlier: "list[_Pass]"  # of its sampler, that were trained on
+    earlier: "list[_Pass]"  # over its data, that were trained on
     updates: int = 0
     left_at: dict[int, int] = field(default_factory=dict)  # at the first update of each optimizer, by id
     trainer: weakref.ref[Any] | None = None
@@ -38,8 +39,8 @@ class _Pass:
         return operator.length_hint(self.indices)
 
 
-# None for a sampler whose `set_epoch` has been called.
-_trained_on: weakref.WeakKeyDictionary[Any, list[_Pass] | None] = weakref.WeakKeyDictionary()
+_trained_on = WeakIdKeyDictionary()  # lists of passes, by dataset, since each epoch may make a new sampler
+_settled: weakref.WeakSet[Any] = weakref.WeakSet()  # samplers that had `set_epoch`, or the warning
 _young: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()  # by sampler
 
 
@@ -58,7 +59,7 @@ def install() -> None:
     def set_epoch(self: DistributedSampler[Any], epoch: int) -> None:
         stock_set_epoch(self, epoch)
         with contextlib.suppress(TypeError):
-            _trained_on[self] = None
+            _settled.add(self)
 
     DistributedSampler.__iter__ = iterate  # type: ignore[method-assign]
     DistributedSampler.set_epoch = set_epoch  # type: ignore[method-assign]
@@ -66,13 +67,17 @@ def install() -> None:
 
 def _begin(sampler: DistributedSampler[Any], indices: Iterator[int]) -> None:
     member = Member.current()
-    if member and sampler.shuffle and (earlier := _trained_on.setdefault(sampler, [])) is not None:
+    if member and sampler.shuffle and sampler not in _settled:
+        try:
+            earlier = _trained_on.setdefault(sampler.dataset, [])
+        except TypeError:  # a list has no weak reference
+            earlier = _trained_on.setdefault(sampler, [])
         order = sampler.seed + sampler.epoch, len(sampler.dataset)  # type: ignore[arg-type]
         _young[sampler] = _Pass(order, indices, operator.length_hint(indices), member.users_line(), earlier)
         _updates.add(_follow)
 
 
-def _follow(optimizer: Any, _has_closure: bool) -> None:
+def _follow(optimizer: Any) -> None:
     for sampler, young in list(_young.items()):
         young.updates += 1
         if young.left < young.left_at.setdefault(id(optimizer), young.left) < young.length:
@@ -86,8 +91,8 @@ def _follow(optimizer: Any, _has_closure: bool) -> None:
 
 def _judge(sampler: Any, latest: _Pass) -> None:
     alike = [it for it in latest.earlier if (it.order, it.trainer) == (latest.order, latest.trainer)]
-    latest.earlier[:] = [*alike, latest]
+    latest.earlier[:] = [*alike[-_MOST_PARTIAL_PASSES:], latest]
     repeats = len(alike) >= _MOST_PARTIAL_PASSES or any(it.left == 0 for it in alike)
-    if repeats and _trained_on[sampler] is not None and (member := Member.current()):
-        _trained_on[sampler] = None
+    if repeats and sampler not in _settled and (member := Member.current()):
+        _settled.add(sampler)
         member.note_repeated_order(latest.site)

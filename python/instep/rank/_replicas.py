@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.hooks import RemovableHandle
 
 from instep._core import Member
 from instep.rank import _torch, _updates
@@ -52,6 +53,7 @@ class _Replica:
     def __init__(self, ddp: DDP, subject: int, parameters: list[tuple[str, torch.Tensor]]) -> None:
         self.ddp = weakref.ref(ddp)
         self.may_differ = False
+        self.hook: RemovableHandle | None = None
         self._subject = subject
         self._parameters = [(name.encode(errors="replace"), weakref.ref(it)) for name, it in parameters]
         self._stride = 1
@@ -63,11 +65,20 @@ class _Replica:
         self._counted_from = updates, time.perf_counter()
         self._look: _Look | None = None
 
-    def attend(self) -> None:
+    def plan(self, optimizer: Any) -> None:
+        """A look waits for the next update, since the program may yet average the parameters itself."""
+        if self.hook is not None:
+            self.hook.remove()
+        self.hook = _updates.add_before(optimizer, self._attend) if self.updates >= self.due else None
+
+    def _attend(self, _optimizer: object) -> None:
+        if self.updates < self.due:  # a lost step has set the count back
+            return
         began = time.perf_counter()
         ddp, member = self.ddp(), Member.current()
+        self.due = _NEVER  # also if this raises
         if ddp is None or member is None or self.may_differ or not _torch.keeps_replicas_equal(ddp):
-            self.due, self._look = _NEVER, None
+            self._look = None
             return
         if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             if self._look is None:
@@ -132,20 +143,20 @@ class _Watch:
     def add(self, ddp: DDP) -> None:
         if ddp.process_group.size() > 1 and ddp not in self.models:
             self.models[ddp] = 0
-            _updates.add(self.before_update)
+            _updates.add(self.after_update)
 
-    def before_update(self, optimizer: Any, has_closure: bool) -> None:
+    def after_update(self, optimizer: Any) -> None:
         if (replicas := self.optimizers.get(id(optimizer))) is None:
             weakref.finalize(optimizer, self.optimizers.pop, id(optimizer), None)
             replicas = self.optimizers[id(optimizer)] = self._replicas_under(optimizer)
         for replica in replicas:
-            if replica.updates >= replica.due:
-                replica.attend()
-            replica.updates += 1
             if (ddp := replica.ddp()) is not None and not (
-                ddp.require_backward_grad_sync and (has_closure or ddp.require_forward_param_sync)
+                ddp.require_backward_grad_sync and ddp.require_forward_param_sync
             ):
                 replica.may_differ = True  # this update's gradients were made under no_sync
+            replica.updates += 1
+            if replica.hook is not None or replica.updates >= replica.due:
+                replica.plan(optimizer)
 
     def _replicas_under(self, optimizer: Any) -> list[_Replica]:
         replicas = []

@@ -1,46 +1,56 @@
-"""Calls the checks for quiet faults before each update. None of them can fail the program.
+"""Calls instep's listeners at the updates of `torch.optim` optimizers. None of them can fail the program.
 
 This runs with cold caches, where every call costs about a microsecond.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from instep.rank import _torch
 
-# Each is given the optimizer, and whether its passes are still to come, in a closure.
-Check = Callable[[Any, bool], None]
+Listener = Callable[[Any], None]  # is given the optimizer
 
-checks: tuple[Check, ...] = ()
+listeners: tuple[Listener, ...] = ()
 
-# Under torch.compile the checks would be traced, and change the program's graphs.
+# Under torch.compile the listeners would be traced, and change the program's graphs.
 dynamo_is_on = _torch.dynamo_probe(torch)
 
 
 def install() -> None:
-    register_optimizer_step_pre_hook(_before_update)
+    register_optimizer_step_post_hook(_after_update)
 
 
-def add(check: Check) -> None:
-    global checks
-    if check not in checks:
-        checks += (check,)
+def add(listener: Listener) -> None:
+    """It is called after each update."""
+    global listeners
+    if listener not in listeners:
+        listeners += (listener,)
 
 
-def remove(check: Check) -> None:
-    global checks
-    checks = tuple(other for other in checks if other != check)
+def remove(listener: Listener) -> None:
+    global listeners
+    listeners = tuple(other for other in listeners if other != listener)
 
 
-def _before_update(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not is_dynamo_compiling() and checks and not dynamo_is_on():
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        for check in checks:
+def add_before(optimizer: torch.optim.Optimizer, listener: Listener) -> RemovableHandle:
+    def before_update(optimizer: Any, _args: object, _kwargs: object) -> None:
+        if not is_dynamo_compiling() and not dynamo_is_on():
+            with contextlib.suppress(Exception):
+                listener(optimizer)
+
+    return optimizer.register_step_pre_hook(before_update)
+
+
+def _after_update(optimizer: Any, _args: object, _kwargs: object) -> None:
+    if not is_dynamo_compiling() and not dynamo_is_on():
+        for listener in listeners:
             try:
-                check(optimizer, closure is not None)
+                listener(optimizer)
             except Exception:
-                remove(check)
+                remove(listener)
