@@ -27,7 +27,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
 .PHONY: help demo test test-cpp test-python test-slow test-slurm soak test-arm conformance bench lint format
-.PHONY: picture fuzz develop tools build-cpp-tests build-fuzzers
+.PHONY: test-oldest picture fuzz develop tools build-cpp-tests build-fuzzers
 # The recipes use all cores themselves, and tests that time things must run alone.
 .NOTPARALLEL:
 
@@ -65,6 +65,12 @@ test-slow: develop ## the Python tests that `make test` leaves out
 	@$(REQUIRE) namespaces || echo "Going on without the tests in network namespaces."
 	@"$(PYTHON)" scripts/environment.py frameworks
 	$(IN_VENV) $(PYTEST) -m slow $(ARGS)
+
+test-oldest: ## the Python tests on the oldest supported torch, which is another 3 GB
+	@$(REQUIRE) compiler python
+	@$(REQUIRE) namespaces || echo "Going on without the tests in network namespaces."
+	@"$(PYTHON)" scripts/environment.py oldest
+	PATH="$(CURDIR)/build/oldest-torch/bin:$$PATH" $(PYTEST) $(ARGS)
 
 test-slurm: develop ## a Job through sbatch, a signal and requeues, on a real Slurm; needs root
 	@$(REQUIRE) namespaces slurm

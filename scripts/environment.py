@@ -1,6 +1,7 @@
 """Sets up this checkout's .venv: `tools` installs the dependencies, and `instep` the package as well.
 `cmake` installs the dependencies only where the system lacks CMake or Ninja. `frameworks` adds the
 training frameworks that the slow tests run, and `peers` and `loaders` what the benchmarks measure against.
+`oldest` is as `instep`, but in build/oldest-torch and with the oldest torch that instep supports.
 
 torch is about 3 GB, so .venv borrows it: from the Python that runs this script if that has one, and
 otherwise from an environment in the user's cache, which all checkouts share.
@@ -30,12 +31,16 @@ if sys.version_info < (3, 11):  # noqa: UP036
 import tomllib
 
 ROOT = Path(__file__).resolve().parent.parent
-VENV = ROOT / ".venv"
+OLDEST = sys.argv[1:] == ["oldest"]
+VENV = ROOT / ("build/oldest-torch" if OLDEST else ".venv")
+GROUPS = ("frameworks", "fuzz", "peers", "loaders")
 # Names the Python that .venv was made from, and marks .venv as ours to replace.
 MADE_BY = VENV / "made-by"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 DEPENDENCIES = PROJECT["project"]["dependencies"]
 TORCH = next(name for name in DEPENDENCIES if name.startswith("torch"))
+if OLDEST:
+    TORCH = TORCH.replace(">=", "==")
 
 
 def say(message: str) -> None:
@@ -91,14 +96,15 @@ def has_torch() -> bool:
 
 def cached_environment() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "instep"
-    name = f"torch-{sysconfig.get_config_var('SOABI')}"
+    name = f"{'oldest-torch' if OLDEST else 'torch'}-{sysconfig.get_config_var('SOABI')}"
     prefix = cache / name
 
     def create() -> None:
         say(f"Installing {TORCH} (3 GB to fetch, 6 on disk) in {prefix}, for all checkouts.")
-        say("To use a torch that you already have: make PYTHON=/path/to/its/python")
+        if not OLDEST:
+            say("To use a torch that you already have: make PYTHON=/path/to/its/python")
         venv.create(prefix, clear=True, symlinks=True, with_pip=True)
-        pip_install(prefix, *DEPENDENCIES)
+        pip_install(prefix, TORCH, *DEPENDENCIES)
 
     with locked(cache / f"{name}.lock"):
         unless_done(prefix / "done", TORCH, create)
@@ -106,7 +112,7 @@ def cached_environment() -> Path:
 
 
 def folders_to_borrow() -> list[str]:
-    if not has_torch():
+    if OLDEST or not has_torch():
         return [str(site_packages(cached_environment()))]
     listing = "import json, sys; print(json.dumps(sys.path))"
     everything = json.loads(output_of(sys.executable, "-P", "-c", listing))
@@ -179,7 +185,8 @@ def install_instep() -> None:
 
     def build() -> None:
         say("Building instep")
-        build_dir = "--config-settings=build-dir=build/editable/{wheel_tag}"
+        folder = "editable-oldest" if OLDEST else "editable"
+        build_dir = f"--config-settings=build-dir=build/{folder}/{{wheel_tag}}"
         pip_install(VENV, "--no-build-isolation", "--no-deps", build_dir, "--editable", str(ROOT))
 
     unless_done(VENV / "instep-done", (contents, modules), build)
@@ -188,16 +195,9 @@ def install_instep() -> None:
 
 
 def main() -> None:
-    if sys.argv[1:] not in (
-        ["cmake"],
-        ["tools"],
-        ["instep"],
-        ["frameworks"],
-        ["fuzz"],
-        ["peers"],
-        ["loaders"],
-    ):
-        sys.exit("usage: environment.py cmake|tools|instep|frameworks|fuzz|peers|loaders")
+    commands = ("cmake", "tools", "instep", "oldest", *GROUPS)
+    if len(sys.argv) != 2 or sys.argv[1] not in commands:
+        sys.exit(f"usage: environment.py {'|'.join(commands)}")
     if sys.argv[1] == "cmake" and not missing_build_tools():
         return
     if Path(sys.prefix).resolve() == VENV.resolve() and MADE_BY.exists():
@@ -206,11 +206,11 @@ def main() -> None:
         os.environ["PATH"] = os.pathsep.join(folder for folder in path if Path(folder) != VENV / "bin")
         os.execv(MADE_BY.read_text(), [MADE_BY.read_text(), *sys.argv])
     try:
-        with locked(ROOT / "build/environment.lock"):
+        with locked(ROOT / f"build/{'oldest' if OLDEST else 'environment'}.lock"):
             install_tools()
-            if sys.argv[1] == "instep":
+            if sys.argv[1] in ("instep", "oldest"):
                 install_instep()
-            elif sys.argv[1] in ("frameworks", "fuzz", "peers", "loaders"):
+            elif sys.argv[1] in GROUPS:
                 install_group(sys.argv[1])
     except subprocess.CalledProcessError as error:
         sys.exit(f"Set-up failed, and the next run will try again. It ran: {' '.join(map(str, error.cmd))}")
