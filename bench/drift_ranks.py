@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from instep.rank import _updates
+from instep.rank import _activity, _updates
 
 # Layers and their width.
 MODELS = {"small": (3, 256), "many": (500, 8)}
@@ -20,20 +20,20 @@ MODELS = {"small": (3, 256), "many": (500, 8)}
 def share_of_time(seconds: float, layers: int, width: int) -> float:
     """The machine's speed drifts by far more than the check costs, so the time in its hooks is added up.
 
-    That includes the timer's own cost, the count of steps for `instep status`, and the first updates, at
-    which the check looks most often.
+    That includes the timer's own cost, and the first updates, at which the check looks most often.
     """
     spent, looks = 0.0, 0
 
     def timed(hook: Callable[..., None]) -> Callable[..., None]:
-        def call(*args: object) -> None:
+        def call(optimizer: object, args: object, kwargs: object) -> None:
             nonlocal spent
             began = time.perf_counter()
-            hook(*args)
+            hook(optimizer, args, kwargs)
             spent += time.perf_counter() - began
 
         return call
 
+    _updates.remove(_activity.count_step)  # it shares the hook, and is no part of the check
     hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
     (key,) = (key for key, hook in hooks.items() if hook.__module__ == _updates.__name__)
     hooks[key] = timed(hooks[key])
