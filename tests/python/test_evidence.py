@@ -76,6 +76,17 @@ def test_models_with_other_shapes_get_a_hint(world):
 
 @program("""
     start()
+    if rank == 0:
+        dist.all_gather_object([None, None], "a metric")  # rank 0 waits here
+    DistributedDataParallel(Linear(2, 2))  # rank 1 raises here
+""")
+def test_call_that_ddp_takes_for_its_own_is_not_blamed_on_the_models_alone(world):
+    world.check_verdict("exception", [1])
+    assert "made another collective" in world.verdict["hint"]
+
+
+@program("""
+    start()
     model = Linear(2, 2)
     model.register_buffer("seen", torch.zeros(1 + rank))
     DistributedDataParallel(model)  # rank 0 waits here  # rank 1 waits here

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator
 
 from instep._core import ECHO_PREFIX, Cause, Member
+from instep.rank import _lines
 from instep.rank._hints import hint_for
 
 _LOST_PEER = re.compile(
@@ -20,16 +21,19 @@ _LOST_STORE = re.compile("Failed to recv|Connection reset|Broken pipe|Connection
 
 def report(member: Member, error: BaseException) -> bool:
     cause, first = _first_cause(error)
-    stack = [(frame.f_code.co_filename, line or 0) for frame, line in traceback.walk_tb(first.__traceback__)]
+    stack = _lines.encode(traceback.walk_tb(first.__traceback__))[::-1]
+    # A traceback ends where the error was caught, as in mp.spawn, and the user's line may lie beyond.
+    if first.__traceback__ and (caller := first.__traceback__.tb_frame.f_back):
+        stack += _lines.encode(traceback.walk_stack(caller))
     if isinstance(first, SyntaxError) and first.filename and not stack:
-        stack = [(first.filename, first.lineno or 0)]
+        stack = [(os.fsencode(first.filename), b"", first.lineno or 0)]
     return member.report(
         cause,
         _encode(type(first).__name__),
         _encode(_message(first)),
         _encode("".join(traceback.format_exception(error))),
         _encode(hint_for(first)),
-        [(os.fsencode(file), line) for file, line in reversed(stack)],
+        stack,
     )
 
 

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from instep._core import GroupId, Member, Reuse
-from instep.rank import _guard, _link, _torch
+from instep.rank import _guard, _imports, _lines, _link, _torch
 from instep.rank._boot import GENERATION_VARIABLE, STORE_VARIABLE
 from instep.rank._timers import LIFTED, Timers
 
@@ -37,6 +37,8 @@ def install(c10d: ModuleType) -> None:
     os.register_at_fork(after_in_child=hooks.forget)
     _link.connect()
     _link.watch_exits()
+    for module in _torch.ASYNC_SAVERS:
+        _imports.after_import(module, _lines.follow_submissions)
 
 
 def _wrap(c10d: ModuleType, name: str, hook: Callable[[Call, Arguments], Any]) -> None:

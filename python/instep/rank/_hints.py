@@ -13,7 +13,10 @@ def hint_for(error: BaseException) -> str:
     if "Expected to have finished reduction in the prior iteration" in text:
         return _unused_parameters(error, text)
     if re.search("DDP expects same model|appears not to match (sizes|strides) of the same param", text):
-        return "The ranks' models differ. DDP needs the same parameters, in the same order, on every rank."
+        return (
+            "Either the ranks' models differ, and DDP needs the same parameters in the same order on all,\n"
+            "or a rank made another collective in place of wrapping its model, as when it evaluates alone."
+        )
     if "EADDRINUSE" in text and (port := re.search(r"port: (\d+)", text)):
         from instep.launch._store import by_whom
 

@@ -10,6 +10,7 @@ from types import FrameType, ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from instep._core import Member
+from instep.rank import _lines
 from instep.rank._boot import SUPERVISOR_VARIABLE, TORCH_VARIABLE
 from instep.rank._imports import after_import
 
@@ -29,10 +30,9 @@ def connect() -> Member | None:
         return None
     libraries = [os.path.dirname(os.__file__), _OWN_FOLDER]
     libraries.append(os.environ.get(TORCH_VARIABLE) or libraries[0])
+    others = [*(folder + os.sep for folder in libraries), *_lines.files_of_others()]
     try:
-        member = Member.connect(
-            os.environ[SUPERVISOR_VARIABLE], [os.fsencode(folder + os.sep) for folder in libraries]
-        )
+        member = Member.connect(os.environ[SUPERVISOR_VARIABLE], list(map(os.fsencode, others)))
     except RuntimeError:
         return None
     hook()
@@ -91,11 +91,18 @@ def watch_exits() -> None:
     with contextlib.suppress(RuntimeError):
         threading._register_atexit(_report_unhandled)  # type: ignore[attr-defined]
     bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
-    stock_exit = sys.exit
+    stock_start, stock_exit = BaseProcess.start, sys.exit
+
+    # Under Lightning's ddp_spawn, the line that starts a rank is often the only one of the user's.
+    @functools.wraps(stock_start)
+    def note_line_and_start(process: BaseProcess) -> None:
+        vars(process)["_instep_line"] = _lines.here()
+        stock_start(process)
 
     @functools.wraps(bootstrap)
     def bootstrap_and_report(process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
-        process.run = functools.partial(_run_and_report, process.run)  # type: ignore[method-assign]
+        run = functools.partial(_run_and_report, process.run)
+        vars(process)["run"] = functools.partial(_lines.call_from, vars(process).get("_instep_line"), run)
         try:
             return bootstrap(process, *args, **kwargs)
         finally:
@@ -108,6 +115,7 @@ def watch_exits() -> None:
         stock_exit(status)
 
     BaseProcess._bootstrap = bootstrap_and_report  # type: ignore[attr-defined]
+    BaseProcess.start = note_line_and_start  # type: ignore[assignment, method-assign]
     sys.exit = exit_and_note
 
 

@@ -13,6 +13,8 @@ from urllib.parse import parse_qs, urlparse
 GROUP_HELPER = "_new_process_group_helper"
 ABORT = "_abort_process_group"
 DDP_SETUP = "_ddp_init_helper"
+# async_save communicates from their thread pools.
+ASYNC_SAVERS = [f"torch.distributed.checkpoint._async_{kind}_executor" for kind in ("thread", "process")]
 
 # Each gives all ranks the same gradients.
 _AVERAGING_HOOKS = re.compile(r"torch\..*\.(allreduce|(fp|bf)16_compress|(batched_)?powerSGD)_hook")

@@ -51,7 +51,7 @@ def begin(
     change_environment(differences(os.environ, environment) | preloader.library_changes)
     threading.main_thread()._native_id = os.getpid()  # type: ignore[attr-defined]
     importlib.invalidate_caches()
-    sys.orig_argv = argv
+    sys.orig_argv, sys.argv = argv, argv[2:]
     _boot.start()
     run = _program(argv[2:])
     _check_at_import_of_torch(

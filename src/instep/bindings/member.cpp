@@ -22,15 +22,28 @@ Member& connect(const std::string& socket_name, std::vector<std::string> library
                          layout.first_thread == 0 ? no_thread_state : this_thread_state);
 }
 
-bool report(Member& member, journal::Raised::Cause cause, std::string type, std::string message,
-            std::string traceback, std::string hint, const std::vector<std::pair<std::string, int>>& stack) {
+// Each frame's file, function and line, from the innermost.
+using Stack = std::vector<std::tuple<std::string, std::string, int>>;
+
+std::vector<journal::Frame> frames_of(const Stack& stack) {
   std::vector<journal::Frame> frames;
   frames.reserve(stack.size());
-  for (const auto& [file, line] : stack) {
-    frames.push_back({.file = file, .line = line});
+  for (const auto& [file, function, line] : stack) {
+    frames.push_back({file, function, line});
   }
+  return frames;
+}
+
+bool report(Member& member, journal::Raised::Cause cause, std::string type, std::string message,
+            std::string traceback, std::string hint, const Stack& stack) {
   return member.report({cause, std::move(type), std::move(message), std::move(traceback), std::move(hint)},
-                       frames);
+                       frames_of(stack));
+}
+
+std::optional<std::ptrdiff_t> users_depth(const Member& member, const Stack& stack) {
+  const std::vector<journal::Frame> frames = frames_of(stack);
+  const journal::Frame* frame = member.interpreter().users_frame(frames);
+  return frame == nullptr ? std::nullopt : std::optional(frame - frames.data());
 }
 
 std::shared_ptr<rank::Team> make_team(Member& member, std::uintptr_t handle, const py::function& connect) {
@@ -88,6 +101,7 @@ void bind_member(py::module_& module) {
       .def("note", note, WithoutGil())
       .def("show_data_wait", &Member::show_data_wait)
       .def("users_line", &Member::users_line)
+      .def("users_depth", users_depth)
       .def("show_replica", show_replica, WithoutGil())
       .def("note_repeated_order", &Member::note_repeated_order, WithoutGil())
       .def("report", report, WithoutGil())

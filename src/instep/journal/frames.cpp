@@ -1,6 +1,9 @@
 #include "instep/journal/frames.hpp"
 
 #include <algorithm>
+#include <array>
+#include <optional>
+#include <utility>
 
 namespace instep::journal {
 namespace {
@@ -9,10 +12,29 @@ constexpr std::size_t kMaxThreads = 1024;
 constexpr std::size_t kMaxTextLength = 4096;
 constexpr std::size_t kMaxTableBytes = std::size_t{4} << 20U;
 
-bool contains(const std::string& text, std::string_view part) { return text.find(part) != std::string::npos; }
+// Installed packages that run the user's loop, or wrap what it calls.
+constexpr auto kFrameworks =
+    std::to_array<std::string_view>({"accelerate", "lightning", "lightning_fabric", "lightning_utilities",
+                                     "pytorch_lightning", "torchmetrics", "transformers"});
 
-bool is_installed(const std::string& file) {
-  return contains(file, "/site-packages/") || contains(file, "/dist-packages/");
+// The first part of the path below the folder of installed packages, if the file is in one.
+std::optional<std::string_view> package_of(std::string_view file) {
+  for (const std::string_view folder : {"/site-packages/", "/dist-packages/"}) {
+    if (const std::size_t at = file.rfind(folder); at != std::string_view::npos) {
+      file.remove_prefix(at + folder.size());
+      return file.substr(0, file.find('/'));
+    }
+  }
+  return std::nullopt;
+}
+
+// Inductor's cache may be anywhere, but its modules are all named like "ab/cab<49 more of a hash>.py".
+bool is_inductors(std::string_view file) {
+  constexpr std::size_t kNameLength = 55;
+  const std::string_view name = file.substr(file.rfind('/') + 1);
+  return file.find("/torchinductor_") != std::string_view::npos ||
+         (name.size() == kNameLength && name.starts_with('c') &&
+          file.ends_with(std::string(name.substr(1, 2)).append("/").append(name)));
 }
 
 // As os.fsencode does it, so that a name that was not UTF-8 gets its bytes back.
@@ -63,25 +85,37 @@ int line_in_table(std::string_view table, int first_line, std::int64_t instructi
   return static_cast<int>(line);
 }
 
-bool Interpreter::is_users(const std::string& file) const {
-  // Generated and frozen code has names like "<frozen runpy>"; that of `python -c` is the user's.
-  if (file.empty() || (file.starts_with('<') && file != "<string>" && file != "<stdin>")) {
-    return false;
+bool enters_graph(const Frame& frame) {
+  return frame.function == "_fn" && frame.file.ends_with("torch/_dynamo/eval_frame.py");
+}
+
+Owner Interpreter::owner_of(const std::string& file) const {
+  if (const auto package = package_of(file)) {
+    if (package == "torch" || package == "instep") {
+      return Owner::torch_or_python;
+    }
+    return std::ranges::count(kFrameworks, *package) != 0 ? Owner::framework : Owner::package;
   }
-  return !is_installed(file) && !contains(file, "/torchinductor_") &&
-         std::ranges::none_of(library_folders,
-                              [&](const std::string& folder) { return file.starts_with(folder); });
+  // Generated and frozen code has names like "<frozen runpy>"; that of `python -c` is the user's.
+  const bool generated = file.starts_with('<') && file != "<string>" && file != "<stdin>";
+  const bool listed = std::ranges::any_of(library_folders, [&](const std::string& library) {
+    return library.ends_with('/') ? file.starts_with(library) : file == library;
+  });
+  return file.empty() || generated || listed || is_inductors(file) ? Owner::torch_or_python : Owner::user;
 }
 
 const Frame* Interpreter::users_frame(const std::vector<Frame>& stack) const {
-  auto found = std::ranges::find_if(stack, [&](const Frame& frame) { return is_users(frame.file); });
-  if (found == stack.end()) {
-    found = std::ranges::find_if(stack, [](const Frame& frame) {
-      return is_installed(frame.file) && !contains(frame.file, "-packages/torch/") &&
-             !contains(frame.file, "-packages/instep/");
-    });
+  const Frame* found = nullptr;
+  Owner best = Owner::torch_or_python;
+  bool rewritten = false;
+  for (const Frame& frame : stack) {
+    const Owner owner = weigh(owner_of(frame.file), std::exchange(rewritten, enters_graph(frame)));
+    if (owner > best) {
+      best = owner;
+      found = &frame;
+    }
   }
-  return found == stack.end() ? nullptr : &*found;
+  return found;
 }
 
 std::vector<FrameReader::Thread> FrameReader::threads() const {

@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <string>
@@ -22,14 +23,26 @@ struct Frame {
   int line = 0;
 };
 
+// Whose code a frame runs. The later, the more its line tells the user.
+enum class Owner : std::uint8_t { torch_or_python, framework, package, user };
+
+// Whether a compiled graph runs inside this frame. torch.compile has then rewritten the frame that called it,
+// which shows only its function's first line.
+bool enters_graph(const Frame& frame);
+// How much a frame's line tells, given whether the frame that it called `enters_graph`.
+inline Owner weigh(Owner owner, bool rewritten) {
+  return rewritten ? std::min(owner, Owner::package) : owner;
+}
+
 // What one process tells about its interpreter.
 struct Interpreter {
   InstepPythonLayout layout{};
-  std::vector<std::string> library_folders;  // each ends with a slash
+  std::vector<std::string> library_folders;  // a folder ends with a slash, and anything else is one file
 
-  [[nodiscard]] bool is_users(const std::string& file) const;
-  // The innermost frame of the user's own code. An installed program has none, and gets its innermost
-  // frame outside torch and the standard library. Null for a stack with neither.
+  [[nodiscard]] Owner owner_of(const std::string& file) const;
+  [[nodiscard]] bool is_users(const std::string& file) const { return owner_of(file) == Owner::user; }
+  // The innermost frame of the user's own code. An installed program has none, and gets the innermost
+  // of the next best owner. Null for a stack of only torch and the standard library.
   [[nodiscard]] const Frame* users_frame(const std::vector<Frame>& stack) const;
 };
 

@@ -14,8 +14,23 @@ enum class Serial : std::uint64_t {};
 // Each lane of a group numbers its collectives by itself.
 enum class Lane : std::uint8_t { setup, cpu, device };
 
-// The part of PyTorch that made a call on the user's behalf.
-enum class Origin : std::uint8_t { user, ddp_setup, ddp_buffers, ddp_buckets, ddp_gradients, join, objects };
+// The part of PyTorch, or of a framework, that made a call on the user's behalf.
+enum class Origin : std::uint8_t {
+  user,
+  ddp_setup,
+  ddp_buffers,
+  ddp_buckets,
+  ddp_gradients,
+  join,
+  objects,
+  // Hints name these in this order.
+  checkpoint,
+  evaluation,
+  metric,
+  dtensor,
+  fsdp,
+  pipeline,
+};
 
 // A line of the user's own code.
 struct Site {

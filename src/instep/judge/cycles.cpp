@@ -1,6 +1,6 @@
 // Ranks that wait for each other.
 
-#include "instep/judge/scene.hpp"
+#include "instep/judge/hints.hpp"
 
 namespace instep::judge {
 namespace {
@@ -18,6 +18,7 @@ constexpr auto kBystanders = std::to_array<std::string_view>({
     "tensorboard/summary/writer/event_file_writer.py",
     "_inductor/compile_worker/subproc_pool.py",
     "_inductor/compile_worker/timer.py",
+    "fabric/strategies/launchers/subprocess_script.py",
 });
 
 bool blocks(const Scene& scene, const Need& need, bool asleep_only) {
@@ -248,7 +249,14 @@ void explain(const Scene& scene, const std::set<Rank>& stuck, bool asleep, Verdi
     if (verdict.culprits.empty()) {
       verdict.culprits = first_to_differ(scene);
     }
-  } else if (count(journal::Op::send) == std::ssize(stuck)) {
+    return;
+  }
+  std::set<journal::Origin> origins;
+  for (const Rank rank : stuck) {
+    origins.insert(wait_of(scene, rank, asleep).entry->record.origin);
+  }
+  verdict.hint = with_rules("", origins);
+  if (verdict.hint.empty() && count(journal::Op::send) == std::ssize(stuck)) {
     verdict.hint =
         "A send waits for its recv, and every one of these ranks sends first. Use isend, or "
         "batch_isend_irecv.";

@@ -9,9 +9,9 @@ namespace {
 using journal::Origin;
 
 std::string_view purpose_of(Origin origin) {
-  constexpr auto kPurposes =
-      std::to_array<std::string_view>({"", ", DDP set-up", ", DDP buffers", ", DDP bucket order",
-                                       ", DDP gradients", ", join", ", Python objects"});
+  constexpr auto kPurposes = std::to_array<std::string_view>(
+      {"", ", DDP set-up", ", DDP buffers", ", DDP bucket order", ", DDP gradients", ", join",
+       ", Python objects", ", checkpoint", ", evaluation", ", metric", ", DTensor", ", FSDP", ", pipeline"});
   return kPurposes[static_cast<std::size_t>(origin) % kPurposes.size()];
 }
 

@@ -3,48 +3,70 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
 namespace instep::rank {
 
 using journal::Frame;
 using journal::FrameReader;
 using journal::Origin;
+using journal::Owner;
 
 // What one position in one function means. Reading names and line tables is slow, so each thread keeps these.
 struct CallSites::Known {
-  enum class Owner : std::uint8_t { torch_or_python, package, user };
-
   const CallSites* of = nullptr;
   FrameReader::Position position;
   journal::Site site;
   Owner owner = Owner::torch_or_python;
   Origin origin = Origin::user;
   bool runs_engine = false;
+  bool enters_graph = false;
 };
 
 namespace {
 
+struct Source {
+  std::string_view path;      // any part of it
+  std::string_view function;  // empty for all
+  Origin origin;
+};
+
+constexpr auto kSources = std::to_array<Source>({
+    {"torch/nn/parallel/distributed.py", "__init__", Origin::ddp_setup},
+    {"torch/nn/parallel/distributed.py", "_sync_module_buffers", Origin::ddp_buffers},
+    {"torch/nn/parallel/distributed.py", "_pre_forward", Origin::ddp_buckets},
+    {"torch/distributed/algorithms/join.py", "", Origin::join},
+    {"torch/distributed/checkpoint/state_dict", "", Origin::checkpoint},
+    {"torch/distributed/tensor/", "", Origin::dtensor},
+    {"torch/distributed/fsdp/", "", Origin::fsdp},
+    {"torch/distributed/pipelining/", "", Origin::pipeline},
+    {"/trainer/trainer.py", "save_checkpoint", Origin::checkpoint},
+    {"/trainer/trainer.py", "_validate_impl", Origin::evaluation},
+    {"/trainer/trainer.py", "_test_impl", Origin::evaluation},
+    {"/logger_connector/result.py", "", Origin::metric},
+    {"fabric/fabric.py", "save", Origin::checkpoint},
+    {"/torchmetrics/metric.py", "_sync_dist", Origin::metric},
+    {"/accelerate/accelerator.py", "save_state", Origin::checkpoint},
+    {"/accelerate/accelerator.py", "gather_for_metrics", Origin::metric},
+    {"/transformers/trainer.py", "evaluation_loop", Origin::evaluation},
+});
+
 Origin origin_of(const Frame& frame) {
-  if (frame.file.ends_with("torch/nn/parallel/distributed.py")) {
-    if (frame.function == "__init__") {
-      return Origin::ddp_setup;
-    }
-    if (frame.function == "_sync_module_buffers") {
-      return Origin::ddp_buffers;
-    }
-    return frame.function == "_pre_forward" ? Origin::ddp_buckets : Origin::user;
+  if (frame.file.ends_with("torch/distributed/distributed_c10d.py")) {
+    return frame.function.find("_object") != std::string::npos ? Origin::objects : Origin::user;
   }
-  if (frame.file.ends_with("torch/distributed/algorithms/join.py")) {
-    return Origin::join;
-  }
-  const bool objects = frame.file.ends_with("torch/distributed/distributed_c10d.py") &&
-                       frame.function.find("_object") != std::string::npos;
-  return objects ? Origin::objects : Origin::user;
+  const auto* source = std::ranges::find_if(kSources, [&](const Source& it) {
+    return frame.file.find(it.path) != std::string::npos &&
+           (it.function.empty() || it.function == frame.function);
+  });
+  return source == kSources.end() ? Origin::user : source->origin;
 }
 
 // DDP syncs buffers inside `_pre_forward`, so the innermost origin counts, unless it is part of a larger job.
 Origin combine(Origin inner, Origin outer) {
-  return inner == Origin::user || outer == Origin::ddp_setup || outer == Origin::join ? outer : inner;
+  const bool is_a_means = inner == Origin::user || (inner == Origin::objects && outer > Origin::objects) ||
+                          (inner == Origin::dtensor && outer == Origin::checkpoint);
+  return is_a_means || outer == Origin::ddp_setup || outer == Origin::join ? outer : inner;
 }
 
 }  // namespace
@@ -62,14 +84,16 @@ const CallSites::Known& CallSites::know(const FrameReader& reader, const FrameRe
   }
   std::shift_right(entries.begin(), entries.end(), 1);
   Known& known = entries[0];
-  const std::vector<Frame> frame{reader.resolve(position)};
+  const Frame frame = reader.resolve(position);
+  const Owner owner = interpreter_.owner_of(frame.file);
   known = {.of = this,
            .position = position,
-           .origin = origin_of(frame[0]),
-           .runs_engine = frame[0].function == "_engine_run_backward"};
-  if (interpreter_.users_frame(frame) != nullptr) {
-    known.owner = interpreter_.is_users(frame[0].file) ? Known::Owner::user : Known::Owner::package;
-    known.site = {writer_.file_id(frame[0].file), static_cast<std::uint32_t>(frame[0].line)};
+           .owner = owner,
+           .origin = owner == Owner::user ? Origin::user : origin_of(frame),
+           .runs_engine = frame.function == "_engine_run_backward",
+           .enters_graph = enters_graph(frame)};
+  if (owner != Owner::torch_or_python) {
+    known.site = {writer_.file_id(frame.file), static_cast<std::uint32_t>(frame.line)};
   }
   return known;
 }
@@ -77,16 +101,20 @@ const CallSites::Known& CallSites::know(const FrameReader& reader, const FrameRe
 CallSite CallSites::find(const FrameReader& reader, journal::Address thread) {
   CallSite found{.from_engine = true};
   bool innermost = true;
+  bool rewritten = false;
+  Owner best = Owner::torch_or_python;
   reader.walk(thread, [&](const FrameReader::Position& position) {
     const Known& known = know(reader, position);
     if (std::exchange(innermost, false)) {
       found.from_engine = known.runs_engine;
     }
     found.origin = combine(found.origin, known.origin);
-    if (known.owner == Known::Owner::user || found.site.file == 0) {
+    const Owner owner = weigh(known.owner, std::exchange(rewritten, known.enters_graph));
+    if (owner > best) {
+      best = owner;
       found.site = known.site;
     }
-    return known.owner != Known::Owner::user;
+    return best != Owner::user;
   });
   return found;
 }

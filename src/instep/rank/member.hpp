@@ -74,6 +74,7 @@ class Member {
   // Our transport learns of a verdict by itself. For Gloo, a thread then calls the group's first `interrupt`.
   void interrupt_on_verdict(const Group& group, std::function<void()> interrupt);
 
+  [[nodiscard]] const journal::Interpreter& interpreter() const { return interpreter_; }
   // Returns whether a verdict will stand for the traceback. `stack` has its innermost frame first.
   bool report(journal::Raised raised, const std::vector<journal::Frame>& stack);
   // Remembers this line as the one from which the program may be about to exit.

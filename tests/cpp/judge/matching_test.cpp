@@ -138,6 +138,18 @@ TEST(Hints, BackwardPassesAreCountedAsTheyStoodAtTheMismatch) {
   EXPECT_TRUE(contains(hint(2, "0,1 all_reduce gradients=1; 0 all_reduce gradients=1; 1 barrier"), "unused"));
 }
 
+TEST(Hints, AFeatureThatHidesItsCallsGetsItsOwnRule) {
+  EXPECT_EQ(hint(2, "0 barrier metric; 1 all_reduce gradients=1"),
+            "Rank 1 is in its 1st backward pass; rank 0 ran 0, so it skipped one, has fewer batches, or is "
+            "alone in this call.\nEvery rank must sync the same metrics in the same order, even if only one "
+            "logs them.");
+  const std::string both = hint(2, "0 all_gather fsdp; 1 barrier metric");
+  EXPECT_TRUE(contains(both, "same metrics") && contains(both, "FSDP"));
+  EXPECT_TRUE(contains(hint(2, "0 all_gather fsdp; 1 exits"), "FSDP"));
+  const std::string cycle = hint(2, "0 send root=1 pipeline; 1 send root=0 pipeline");
+  EXPECT_TRUE(contains(cycle, "microbatches") && !contains(cycle, "isend"));
+}
+
 TEST(Hints, NoneIsGivenWithoutEvidence) {
   EXPECT_EQ(hint(2, "0 all_reduce gradients=7; 1 barrier"), "");
   EXPECT_EQ(hint(2, "0,1 all_reduce gradients=1; 0 all_reduce gradients=1; 1 exits"), "");

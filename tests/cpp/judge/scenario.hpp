@@ -203,7 +203,12 @@ class Scenario : public Host {
     record.lane = made.op == Op::init_process_group || made.op == Op::new_group ? Lane::setup : record.lane;
     record.blocking = !has("async") && record.lane != Lane::setup;
     record.backward_passes = value("gradients");
-    record.origin = record.backward_passes != 0 ? journal::Origin::ddp_gradients : journal::Origin::user;
+    using journal::Origin;
+    record.origin = record.backward_passes != 0 ? Origin::ddp_gradients : Origin::user;
+    for (const auto& [word, origin] : {std::pair("metric", Origin::metric), std::pair("fsdp", Origin::fsdp),
+                                       std::pair("pipeline", Origin::pipeline)}) {
+      record.origin = has(word) ? origin : record.origin;
+    }
     return record;
   }
 
