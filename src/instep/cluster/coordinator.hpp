@@ -55,10 +55,12 @@ class Coordinator {
   void begin_generation(const std::vector<Host*>& seats, Time now);
   void consider_newcomers(Time now);
 
-  void take_report(int place, Report report, Time now);
-  void answer_for_finished_hosts(Time now);
+  // In losses.cpp.
   void keep_in_touch(Time now);
   void lose(const std::vector<Host*>& hosts, std::optional<Duration> silence, Time now);
+  void answer_for_finished_hosts(Time now);
+
+  void take_report(int place, Report report, Time now);
   void pass_on_signal(const Host& host, Time now);
   void run(Time now);
   void rule(Ruling ruling, Time now, const Host* except = nullptr);
@@ -68,6 +70,7 @@ class Coordinator {
 
   void send_to_members(const FromCoordinator& message, Time now, const Host* except = nullptr);
   [[nodiscard]] Outlook outlook(std::optional<judge::Kind> verdict) const;
+  [[nodiscard]] bool is_change_of_hosts(std::optional<judge::Kind> verdict) const;
   [[nodiscard]] bool has_finished(const Host& host) const;
   [[nodiscard]] bool is_member(const Host& host) const;
   // Over the pulses of this generation's hosts. One that has yet to begin it counts as running.
@@ -100,7 +103,7 @@ class Coordinator {
   judge::Pace pace_;
 
   // Of the present generation.
-  std::optional<judge::Kind> verdict_;
+  std::optional<judge::Kind> verdict_;  // also one that only a host's pulse has told of
   std::optional<Ruling> ruling_;
   std::set<int> finished_places_;  // of hosts that have gone since their ranks finished
   std::optional<Change> change_;

@@ -29,27 +29,10 @@ Output bytes_of(std::vector<T>& values) {
   return std::as_writable_bytes(std::span(values));
 }
 
-// A request that is submitted when it is made, and can be awaited without helping the transport.
-class Pending final : public Request {
+// A request that can be awaited with or without helping the transport.
+class Awaitable : public Request {
  public:
-  Pending(Transport& transport, journal::Call description, std::unique_ptr<Algorithm> algorithm,
-          std::function<void()> callback = {}, std::chrono::milliseconds limit = std::chrono::seconds(60))
-      : transport_(transport),
-        algorithm_(std::move(algorithm)),
-        step_(algorithm_.get()),
-        callback_(std::move(callback)) {
-    call = description;
-    steps = {&step_, 1};
-    timeout = limit;
-    transport.submit(*this);
-  }
-
-  Pending(Transport& transport, journal::Op op, Rank peer, std::uint64_t tag, Output buffer)
-      : transport_(transport) {
-    call = {.op = op, .root = peer, .count = buffer.size(), .parts = tag};
-    message = buffer;
-    transport.submit(*this);
-  }
+  explicit Awaitable(Transport& transport) : transport_(transport) {}
 
   Reason wait() {
     transport_.wait(*this);
@@ -62,20 +45,51 @@ class Pending final : public Request {
   }
 
  private:
-  void on_done() noexcept override {
-    if (callback_) {
-      callback_();
-    }
+  virtual void before_done() = 0;
+
+  void on_done() noexcept final {
+    before_done();
     // The waiter may destroy this request as soon as the value is set.
     std::promise<void>(std::move(done_)).set_value();
   }
 
   Transport& transport_;
+  std::promise<void> done_;
+  std::shared_future<void> done_future_ = done_.get_future();
+};
+
+// It is submitted when it is made.
+class Pending final : public Awaitable {
+ public:
+  Pending(Transport& transport, journal::Call description, std::unique_ptr<Algorithm> algorithm,
+          std::function<void()> callback = {}, std::chrono::milliseconds limit = std::chrono::seconds(60))
+      : Awaitable(transport),
+        algorithm_(std::move(algorithm)),
+        step_(algorithm_.get()),
+        callback_(std::move(callback)) {
+    call = description;
+    steps = {&step_, 1};
+    timeout = limit;
+    transport.submit(*this);
+  }
+
+  Pending(Transport& transport, journal::Op op, Rank peer, std::uint64_t tag, Output buffer)
+      : Awaitable(transport) {
+    call = {.op = op, .root = peer, .count = buffer.size(), .parts = tag};
+    message = buffer;
+    transport.submit(*this);
+  }
+
+ private:
+  void before_done() override {
+    if (callback_) {
+      callback_();
+    }
+  }
+
   std::unique_ptr<Algorithm> algorithm_;
   Algorithm* step_ = nullptr;
   std::function<void()> callback_;
-  std::promise<void> done_;
-  std::shared_future<void> done_future_ = done_.get_future();
 };
 
 inline std::unique_ptr<Pending> start_sum(Transport& transport, std::vector<float>& values,

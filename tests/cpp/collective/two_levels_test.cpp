@@ -46,11 +46,11 @@ class Cluster {
 };
 
 // It is submitted when it is made, and is abandoned after a failure, as the guard does it.
-class Summing final : public Request {
+class Summing final : public Awaitable {
  public:
   Summing(Transport& transport, Words& words, journal::DType dtype = journal::DType::int32,
           std::chrono::milliseconds limit = std::chrono::seconds(60))
-      : transport_(transport) {
+      : Awaitable(transport) {
     call = {journal::Op::all_reduce, dtype, journal::ReduceOp::sum, false, 0, words.size()};
     plan_.emplace(transport, call, bytes_of(words), dtype, call.reduce);
     steps = plan_->steps();
@@ -58,28 +58,12 @@ class Summing final : public Request {
     transport.submit(*this);
   }
 
-  Reason wait() {
-    transport_.wait(*this);
-    return watch();
-  }
-
-  Reason watch() {
-    done_future_.wait();
-    return failure.cause.reason;
-  }
-
   std::string bridge_error;
 
  private:
-  void on_done() noexcept override {
-    bridge_error = failure.cause ? plan_->abandon() : "";
-    std::promise<void>(std::move(done_)).set_value();
-  }
+  void before_done() override { bridge_error = failure.cause ? plan_->abandon() : ""; }
 
-  Transport& transport_;
   std::optional<TwoLevels> plan_;
-  std::promise<void> done_;
-  std::shared_future<void> done_future_ = done_.get_future();
 };
 
 // Each rank has a bit of its own in the factor, so a part that is missed, doubled or misplaced shows.
