@@ -99,6 +99,19 @@ def correct_averaging_by_hand_after_each_update():
             dist.all_reduce(parameter.data.div_(dist.get_world_size()))
 
 
+def correct_own_perturbation_before_each_update():
+    class Undoing(torch.optim.Optimizer):
+        def step(self):
+            bias.data.copy_(before - 0.05 * bias.grad)
+
+    bias = (model := DDP(network())).module[2].bias
+    optimizer = Undoing([bias], {})
+    for _ in range(6):
+        before = bias.detach().clone()
+        bias.data += torch.randn(1) + dist.get_rank()
+        step(model, optimizer)
+
+
 def correct_post_local_sgd():
     from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as hooks
 
@@ -170,6 +183,22 @@ def correct_new_sampler_with_a_new_seed_or_new_data():
         epoch_of(model, optimizer, shuffled(dataset, seed=epoch))
     for epoch in range(3):
         epoch_of(model, optimizer, shuffled(Subset(DATA, range(12 * epoch, 12 * epoch + 12))))
+
+
+def correct_epoch_in_disjoint_parts():
+    optimizer, dataset = sgd(model := DDP(network())), Subset(DATA, range(48))
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for part in range(2):
+        epoch_of(model, optimizer, shuffled(dataset, num_replicas=2 * size, rank=part * size + rank))
+
+
+def correct_validation_batch_after_each_step():
+    optimizer = sgd(model := DDP(network()))
+    validation = itertools.chain.from_iterable(itertools.repeat(shuffled(DATA[:24])))
+    for _ in range(20):
+        step(model, optimizer)
+        with torch.no_grad():
+            loss_of(model, next(validation))
 
 
 def correct_peeks_and_a_single_epoch():

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.compiler import is_compiling
 from torch.utils.data import DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
@@ -25,7 +26,7 @@ _MOST_PARTIAL_PASSES = 2
 
 @dataclass(eq=False)
 class _Pass:
-    order: tuple[int, int]  # the seed, and the size of the data
+    order: tuple[int, ...]  # the seed, the size of the data, and this share of it
     indices: Iterator[int]
     length: int
     site: Site
@@ -67,12 +68,13 @@ def install() -> None:
 
 def _begin(sampler: DistributedSampler[Any], indices: Iterator[int]) -> None:
     member = Member.current()
-    if member and sampler.shuffle and sampler not in _settled:
+    if member and sampler.shuffle and torch.is_grad_enabled() and sampler not in _settled:
         try:
             earlier = _trained_on.setdefault(sampler.dataset, [])
         except TypeError:  # a list has no weak reference
             earlier = _trained_on.setdefault(sampler, [])
-        order = sampler.seed + sampler.epoch, len(sampler.dataset)  # type: ignore[arg-type]
+        size = len(sampler.dataset)  # type: ignore[arg-type]
+        order = sampler.seed + sampler.epoch, size, sampler.rank, sampler.num_replicas
         _young[sampler] = _Pass(order, indices, operator.length_hint(indices), member.users_line(), earlier)
         _updates.add(_follow)
 

@@ -6,10 +6,7 @@ the ranks have the rarest looks in common.
 
 import contextlib
 import functools
-import hashlib
-import itertools
 import math
-import operator
 import time
 import weakref
 from collections import Counter
@@ -22,13 +19,8 @@ from torch.utils.hooks import RemovableHandle
 
 from instep._core import Member
 from instep.rank import _torch, _updates
+from instep.rank._samples import Sample, digest, sample_of
 
-_TENSORS = 32  # in one look
-_ELEMENTS = 64  # of each
-# Neither a shift of all elements nor an exchange of two leaves their weighted sum alone.
-_WEIGHTS = [math.sin(1 + index * index) + 0.5 for index in range(_ELEMENTS)]
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_DENSE_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 _USUAL_INTERVAL = 10  # seconds, once the first updates are past
 _MOST_SHARE = 0.001  # of the time
 # For each model. A program that makes an optimizer for every step would pay for it in every step.
@@ -40,10 +32,7 @@ _NEVER = 2**63
 
 @dataclass(frozen=True)
 class _Look:
-    updates: int
-    names: list[bytes]
-    lengths: list[int]
-    values: torch.Tensor
+    sample: Sample
     copied: torch.Event | None
 
 
@@ -57,6 +46,7 @@ class _Replica:
         self._subject = subject
         self._parameters = [(name.encode(errors="replace"), weakref.ref(it)) for name, it in parameters]
         self._stride = 1
+        self._earlier: Sample | None = None
         self.count_from(_watch.first_count)
 
     def count_from(self, updates: int, *, has_looked: bool = False) -> None:
@@ -66,10 +56,15 @@ class _Replica:
         self._look: _Look | None = None
 
     def plan(self, optimizer: Any) -> None:
-        """A look waits for the next update, since the program may yet average the parameters itself."""
+        """A look samples now and before the next update, since a correct program may differ at either moment.
+
+        One averages its parameters by hand after each update. Another, such as SAM, perturbs them before it.
+        """
         if self.hook is not None:
             self.hook.remove()
         self.hook = _updates.add_before(optimizer, self._attend) if self.updates >= self.due else None
+        if self.hook is not None and self._look is None and not _is_capturing():
+            self._earlier = sample_of(self._parameters, self.updates)
 
     def _attend(self, _optimizer: object) -> None:
         if self.updates < self.due:  # a lost step has set the count back
@@ -80,57 +75,35 @@ class _Replica:
         if ddp is None or member is None or self.may_differ or not _torch.keeps_replicas_equal(ddp):
             self._look = None
             return
-        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if not _is_capturing():
             if self._look is None:
                 self._look = self._take_look()
                 if self._look and self._look.copied is not None:
                     self.due = self.updates + _DEVICE_LAG
                     return
             if (look := self._look) and (look.copied is None or look.copied.query()):
-                handle = _torch.handle_of(ddp.process_group)
-                member.show_replica(handle, self._subject, look.updates, look.names, _marks_of(look))
-        interval = max(_USUAL_INTERVAL, (time.perf_counter() - began) / _MOST_SHARE)
+                handle, sample = _torch.handle_of(ddp.process_group), look.sample
+                member.show_replica(handle, self._subject, sample.updates, sample.names, sample.marks())
+        interval = max(_USUAL_INTERVAL, 2 * (time.perf_counter() - began) / _MOST_SHARE)  # for two samples
         count, since = self._counted_from
         wanted = min(interval * (self.updates - count) / (began - since), self.updates)
         self._stride = 2 ** math.ceil(math.log2(max(wanted, 1)))
         self.count_from(self.updates, has_looked=True)
 
     def _take_look(self) -> _Look | None:
-        turn, rounds = _digest(self.updates), math.ceil(len(self._parameters) / _TENSORS)
-        chosen = ((name, _part_of(it(), turn)) for name, it in self._parameters[turn % rounds :: rounds])
-        parts = {name: part for name, part in chosen if part is not None}
-        if not parts:
+        later = sample_of(self._parameters, self.updates)
+        if (sample := self._earlier and later and self._earlier.followed_by(later)) is None:
             return None
-        device, copied = next(iter(parts.values())).device, None
-        parts = {name: part for name, part in parts.items() if part.device == device}
-        values = torch.cat(list(parts.values()))
+        device, copied = sample.values.device, None
         if device.type != "cpu":
-            values, copied = values.to("cpu", non_blocking=True), torch.Event(device)
+            sample = sample._replace(values=sample.values.to("cpu", non_blocking=True))
+            copied = torch.Event(device)
             copied.record(torch.accelerator.current_stream(device))
-        return _Look(self.updates, list(parts), [part.numel() for part in parts.values()], values, copied)
+        return _Look(sample, copied)
 
 
-def _part_of(parameter: torch.Tensor | None, turn: int) -> torch.Tensor | None:
-    """A view of elements that are spread evenly over its memory."""
-    if type(parameter) is not torch.nn.Parameter or parameter.layout != torch.strided:
-        return None
-    is_dense = any(parameter.is_contiguous(memory_format=it) for it in _DENSE_FORMATS)
-    if not (is_dense and parameter.dtype in _DTYPES and (length := min(parameter.numel(), _ELEMENTS))):
-        return None
-    gap = parameter.numel() // length
-    first = turn % (parameter.numel() - gap * (length - 1))
-    return parameter.detach().as_strided((length,), (gap,), parameter.storage_offset() + first)
-
-
-def _marks_of(look: _Look) -> list[tuple[float, float]]:
-    values = iter(look.values.tolist())
-    parts = (list(itertools.islice(values, length)) for length in look.lengths)
-    return [(sum(map(operator.mul, part, _WEIGHTS)), math.hypot(*part)) for part in parts]
-
-
-def _digest(value: object) -> int:
-    """Unlike `hash`, it is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(ascii(value).encode(), digest_size=8).digest())
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class _Watch:
@@ -170,9 +143,9 @@ class _Watch:
             if shared := [(name, it) for name, it in named if id(it) in updated and name not in ignored]:
                 # ZeRO's inner optimizers have other parameters on each rank, and so are never compared.
                 names = [name for name, _ in shared]
-                kind = _digest((ddp.process_group.group_name, type(optimizer).__name__, names))
+                kind = digest((ddp.process_group.group_name, type(optimizer).__name__, names))
                 self._namesakes[kind] += 1
-                replicas.append(_Replica(ddp, _digest((kind, self._namesakes[kind])), shared))
+                replicas.append(_Replica(ddp, digest((kind, self._namesakes[kind])), shared))
         return replicas
 
 

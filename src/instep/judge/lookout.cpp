@@ -7,7 +7,7 @@ namespace instep::judge {
 namespace {
 
 constexpr std::size_t kRememberedOccasions = 1024;
-// Unlike processors round an update differently, which stays far below this.
+// Unlike processors round an update differently, which in float32 stays far below this.
 constexpr float kDriftTolerance = 1e-4F;
 
 bool lie_apart(journal::Mark one, journal::Mark other) {
@@ -49,7 +49,8 @@ Lookout::Outcome Lookout::add(const Sighting& sighting) {
 }
 
 Lookout::Outcome Lookout::compare(const Sighting& sighting) {
-  if (sighting.names.size() != sighting.marks.size()) {
+  if (sighting.names.empty() || sighting.marks.empty() ||
+      sighting.marks.size() % sighting.names.size() != 0) {
     return {};
   }
   const auto [known, is_new] = first_.try_emplace(sighting.occasion, sighting);
@@ -61,12 +62,17 @@ Lookout::Outcome Lookout::compare(const Sighting& sighting) {
     return {.is_news = true};
   }
   const Sighting& first = known->second;
-  if (first.rank == sighting.rank || first.names != sighting.names) {
+  if (first.rank == sighting.rank || first.names != sighting.names ||
+      first.marks.size() != sighting.marks.size()) {
     return {};
   }
   std::vector<std::string> names;
-  for (std::size_t index = 0; index < first.marks.size(); ++index) {
-    if (lie_apart(first.marks[index], sighting.marks[index])) {
+  for (std::size_t index = 0; index < first.names.size(); ++index) {
+    bool always_apart = true;
+    for (std::size_t at = index; at < first.marks.size(); at += first.names.size()) {
+      always_apart &= lie_apart(first.marks[at], sighting.marks[at]);
+    }
+    if (always_apart) {
       names.push_back(first.names[index]);
     }
   }

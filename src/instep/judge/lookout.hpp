@@ -19,8 +19,8 @@ struct Sighting {
   // Replicas that are seen on one occasion should be equal.
   std::uint64_t occasion = 0;
   std::uint64_t updates = 0;
-  std::vector<std::string> names;  // of the parameters
-  std::vector<journal::Mark> marks;
+  std::vector<std::string> names;    // of the parameters
+  std::vector<journal::Mark> marks;  // one for each, at one moment after another
   auto fields() { return std::tie(kind, rank, file, line, occasion, updates, names, marks); }
 };
 

@@ -32,6 +32,17 @@ TEST(Lookout, RoundingOtherOccasionsAndNanOnAllRanksAreNoDrift) {
   EXPECT_TRUE(lookout.add(replica_seen(2, 3, {1, 1})).warning);
 }
 
+TEST(Lookout, ParameterHasDriftedOnlyIfItDiffersAtEveryMoment) {
+  Lookout lookout;
+  const auto seen = [&](Rank rank, journal::Mark earlier, journal::Mark later) {
+    return lookout.add({.rank = rank, .names = {"bias"}, .marks = {earlier, later}}).warning;
+  };
+  EXPECT_FALSE(seen(0, {1, 1}, {1, 1}));
+  EXPECT_FALSE(seen(1, {2, 2}, {1, 1}));
+  EXPECT_FALSE(seen(2, {1, 1}, {2, 2}));
+  EXPECT_TRUE(seen(3, {2, 2}, {2, 2}));
+}
+
 TEST(Lookout, ForgetsOldOccasionsAndIgnoresASightingWithTooFewMarks) {
   Lookout lookout;
   for (std::uint64_t occasion = 0; occasion < 5000; ++occasion) {
