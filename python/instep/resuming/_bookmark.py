@@ -28,6 +28,8 @@ class Bookmark:
         self._start: LoopStart | None = None
         self._place = Place()
         self._resizing: _resizing.Resizing | None = None
+        self._doubts: _resizing.Doubts | None = None
+        self._redeal: _resizing.Redeal | None = None  # in case the batches now have another size
         self._deal: Deal | None = None  # of the latest loop
         self._loader: Any = None  # an instep.DataLoader, during its loop
         self._keeper: str | None = None  # names any other loader in `state`, during its loop
@@ -40,7 +42,9 @@ class Bookmark:
         self._shared = shared = _entries.cloned(checkpoint["job"])
         if len(checkpoint["ranks"]) == job.link.size:
             self._own = _entries.cloned(checkpoint["ranks"][job.link.rank])
+            self._redeal = _resizing.Redeal.of(checkpoint)
         else:
+            self._doubts = _resizing.Doubts(job, checkpoint["ranks"])
             self._resizing = _resizing.Resizing(job, checkpoint)
             self._own = self._resizing.own
         job.step_count, job.epoch, job.stopped = shared["step"], shared["epoch"], shared["stopped"]
@@ -101,8 +105,12 @@ class Bookmark:
         elif shared is not None:
             # Once more, since the code that led here has run again.
             self._load()
-            place = self._place
         self._deal, warning = self._deal_for(loop, iterable, length)
+        if shared is not None and shared["loop"] == loop:
+            place = self._place
+        if self._doubts and not (self._deal.over or place.ran_out):
+            self._doubts.settle(iterable)
+            self._doubts = None
         if warning:
             self._job.warn_once(warning)
         self._shared = self._resizing = None
@@ -207,9 +215,21 @@ class Bookmark:
 
     def _deal_for(self, loop: Loop, iterable: object, length: int) -> tuple[Deal, str]:
         job = self._job
+        self._notice_other_batch_size(loop, iterable)
         found = self._start.deal if self._start and self._shared is not None else None
         evenly = bool(job.state.sharded_by)
         return _dealer.deal_for(loop, iterable, length, found, ranks=job.link.size, evenly=evenly)
+
+    def _notice_other_batch_size(self, loop: Loop, iterable: object) -> None:
+        """A count of batches then says nothing. That is the usual relaunch after memory has run out."""
+        start, redeal = self._start, self._redeal
+        if not (self._shared and start and start.deal and start.deal.source and redeal and redeal.deal):
+            return
+        sizes = {start.deal.source.batch, _dealer.batch_size_of(iterable)}
+        differs = start.deal.loop == redeal.deal.loop == loop and len(sizes - {0}) == 2
+        if differs and _place.keeper_of_place(iterable, self._job.state.loaders) is None:
+            self._start, self._place, self._redeal = start._replace(deal=redeal.deal), redeal.place, None
+            self._own.pop("loader", None)
 
     def _load(self) -> None:
         assert self._shared is not None

@@ -29,7 +29,7 @@ class Dealer:
         ours = isinstance(sampler, Sampler)
         seat, seats = sampler._rank_and_ranks() if ours else (sampler.rank, sampler.num_replicas)
         length = self._batches(self._first_share(seat, seats), self.batch)
-        order = samples, bool(sampler.shuffle), int(sampler.seed)
+        order = samples, bool(sampler.shuffle), int(sampler.seed or 0)
         return Source(length, None, order, int(seat), int(seats), self.batch)
 
     def take_up(self, deal: Deal) -> Deal:
@@ -44,9 +44,8 @@ class Dealer:
 
     def indices(self, deal: Deal) -> Iterator[int]:
         sampler, source = self.sampler, self.source
-        rest = _rest(
-            order_of(len(sampler.dataset), sampler.shuffle, sampler.seed + sampler.epoch), deal.earlier
-        )
+        seed = (sampler.seed or 0) + sampler.epoch  # one that does not shuffle may have None
+        rest = _rest(order_of(len(sampler.dataset), sampler.shuffle, seed), deal.earlier)
         own, share = rest[source.seat :: source.seats], self._share(len(rest), source.seat)
         if share > len(own):
             own = torch.cat([own, rest[source.seat % len(rest)].view(1)])
@@ -137,12 +136,21 @@ def dealer_in(iterable: Any, *, evenly: bool) -> Dealer | None:
         part = getattr(part, name)
 
 
+def batch_size_of(iterable: Any) -> int:
+    """0 if it is not known."""
+    for part in parts_of(iterable):
+        if isinstance(part, DataLoader | BatchSampler) and isinstance(part.batch_size, int):
+            return part.batch_size
+    return 0
+
+
 def deal_for(
     loop: Loop, iterable: Any, length: int, found: Deal | None, *, ranks: int, evenly: bool
 ) -> tuple[Deal, str]:
     """The loop's deal, given the one `found` in a checkpoint, and what the user must be warned of."""
     dealer = dealer_in(iterable, evenly=evenly)
-    source = dealer.source if dealer else Source(length, _first_count(iterable), seats=ranks)
+    undealt = Source(length, _first_count(iterable), seats=ranks, batch=batch_size_of(iterable))
+    source = dealer.source if dealer else undealt
     if found is None or found.loop != loop or not found.has_moved:
         return Deal(loop, source), ""
     old = found.source
@@ -173,7 +181,8 @@ def _same_fraction(done: int, old: Source | None, new: Source, iterable: Any) ->
     if old and old.length > 0 and new.length >= 0:
         return done * new.length // old.length
     if old and any(isinstance(part, DataLoader) for part in parts_of(iterable)):
-        return done * old.seats // new.seats
+        before, now = (old.batch, new.batch) if old.batch and new.batch else (1, 1)
+        return done * old.seats * before // (new.seats * now)
     return done
 
 
@@ -196,7 +205,7 @@ _GUESSED_BATCH = (
 )
 _OTHER_COUNT = "the loop's range had {} steps with the other number of ranks, and has {} now"
 _NO_DEALER = (
-    "the rest of this loop's data cannot be dealt to another number of ranks, so it may repeat or miss "
-    "samples. That needs an instep.Sampler or a stock DistributedSampler, with the same dataset and seed as "
-    "before, under torch's DataLoader or instep.DataLoader"
+    "the rest of this loop's data cannot be dealt to another number of ranks or batch size, so it may repeat "
+    "or miss samples. That needs an instep.Sampler or a stock DistributedSampler, with the same dataset and "
+    "seed as before, under torch's DataLoader or instep.DataLoader"
 )

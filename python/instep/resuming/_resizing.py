@@ -1,29 +1,39 @@
 """Makes a rank's own state out of those of another number of ranks."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from instep._core import JobCall
+from instep._core import JobCall, Refused
 from instep.job import _parcels, _random
 from instep.loader._sampler import Sampler
 from instep.resuming import _deal, _entries, _loaders, _plain, _streams
 from instep.resuming._deal import Deal, Loop, Standing
-from instep.resuming._place import LoopStart, Place
+from instep.resuming._place import LoopStart, Place, parts_of
 
 if TYPE_CHECKING:
     from instep.job._progress import Progress
 
 Own = dict[str, Any]  # one of a checkpoint's `ranks`
 
+_SHARED_PLACE = (
+    "every rank goes on from the same place in state[{!r}]. With another number of ranks it may repeat or "
+    "miss samples, and unless it picks its part by the rank, all ranks read the same"
+)
+_BEGINS_AFRESH = "with another number of ranks, state[{!r}] begins its pass afresh, and may repeat samples"
+
 
 def misfits(job: "Progress", checkpoint: dict[str, Any]) -> Iterator[str]:
     ranks, facts = checkpoint["ranks"], checkpoint["job"]
     if len(ranks) != job.link.size and not (facts["finished"] or facts["stopped"]):
-        for obstacle in _obstacles(job, [it["loaders"] for it in ranks]):
-            yield f"{obstacle} to {job.link.size} ranks, so it needs {len(ranks)}"
+        yield from _misfits_of_streams(job, ranks)
+
+
+def _misfits_of_streams(job: "Progress", ranks: list[Own]) -> Iterator[str]:
+    for obstacle in _obstacles(job, [it["loaders"] for it in ranks]):
+        yield f"{obstacle} to {job.link.size} ranks, so it needs {len(ranks)}"
 
 
 def obstacle_to_growing(job: "Progress") -> str:
@@ -52,23 +62,63 @@ def begins_afresh(entry: Any) -> bool:
     return indexed or isinstance(entry, Sampler) or _loaders.is_ours(entry)
 
 
+class Redeal(NamedTuple):
+    """Where a rank stands if the rest of the loop is dealt again."""
+
+    deal: Deal | None
+    place: Place
+
+    @classmethod
+    def of(cls, checkpoint: dict[str, Any]) -> "Redeal":
+        loop, finished = checkpoint["job"]["loop"], checkpoint["job"]["finished"]
+        standings = [standing_of(it, LoopStart.deal_in(it["loop_start"]), loop) for it in checkpoint["ranks"]]
+        deal = loop and _deal.for_other_ranks(loop, standings, finished=finished)
+        ran_out = all(it.ran_out for it in standings)
+        return cls(deal, Place(loop, 0, deal.first_index if deal else 0, ran_out=ran_out))
+
+
+class Doubts:
+    """About the loaders in the Job's state. They matter only once a loop runs."""
+
+    def __init__(self, job: "Progress", ranks: list[Own]) -> None:
+        self._job = job
+        self._misfits = list(_misfits_of_streams(job, ranks))  # of a Job that had finished
+        self._warnings: list[tuple[Any, str]] = []
+        for name, entry in job.state.named(job.state.loaders):
+            if not begins_afresh(entry):
+                self._warnings.append((None, _SHARED_PLACE.format(name)))
+            elif any(_may_be_in_a_pass(entry, it["loaders"].get(name)) for it in ranks):
+                self._warnings.append((entry, _BEGINS_AFRESH.format(name)))
+
+    def settle(self, iterable: object) -> None:
+        if self._misfits:
+            raise Refused(f"this Job cannot be extended: {'; '.join(self._misfits)}")
+        for entry, text in self._warnings:
+            if not any(entry is part for part in parts_of(iterable)):  # those have the loop's deal
+                self._job.warn_once(text)
+
+
+def _may_be_in_a_pass(entry: Any, saved: Any) -> bool:
+    if isinstance(entry, Sampler):
+        return bool(0 < saved["taken"] < saved["length"] // saved["ranks"])
+    return not _loaders.is_ours(entry) or bool(saved["pass"] and not saved["pass"]["finished"])
+
+
 class Resizing:
     """All ranks make one together, and call `reseed` together."""
 
     def __init__(self, job: "Progress", checkpoint: dict[str, Any]) -> None:
         self._job = job
-        ranks, rank, loop = checkpoint["ranks"], job.link.rank, checkpoint["job"]["loop"]
+        ranks, rank = checkpoint["ranks"], job.link.rank
         starts = [LoopStart.from_plain(it["loop_start"]) for it in ranks]
         self._now = [_random.from_plain(it["random"]) for it in ranks]
         self._heads, self._starts = [it.head for it in starts], [it.random for it in starts]
         model = rank if rank < len(ranks) else 0
-        standings = [standing_of(it, start.deal, loop) for it, start in zip(ranks, starts, strict=True)]
-        deal = loop and _deal.for_other_ranks(loop, standings, finished=checkpoint["job"]["finished"])
-        ran_out = all(it.ran_out for it in standings)
+        deal, place = Redeal.of(checkpoint)
         self._start = starts[model]._replace(deal=deal)
         self.own: Own = _entries.cloned(
             {
-                "place": tuple(Place(loop, 0, deal.first_index if deal else 0, ran_out=ran_out)),
+                "place": tuple(place),
                 "stops": any(it["stops"] for it in ranks),
                 "metrics": _summed([it["metrics"] for it in ranks[rank :: job.link.size]]),
                 "dicts": self._dicts(ranks),

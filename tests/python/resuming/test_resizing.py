@@ -259,6 +259,67 @@ def test_each_ranks_own_place_in_a_stream_is_refused_with_the_size_that_it_needs
         assert "so it needs 2" in results["place"]
 
 
+def test_another_batch_size_with_the_same_ranks_gives_each_sample_once(launch, tmp_path):
+    def body(rank, size, leave_at):
+        dist.init_process_group("gloo")
+        samples, seen = range(64), []
+        loaders = [
+            data.DataLoader(samples, size, sampler=data.DistributedSampler(samples)),
+            data.DataLoader(
+                samples, size, sampler=data.DistributedSampler(samples, shuffle=False, seed=None)
+            ),
+            instep.DataLoader(samples, size, sampler=instep.Sampler(samples)),
+            data.DataLoader(samples[rank::2], size, shuffle=True),
+        ]
+        for number, loader in enumerate(loaders):
+            torch.manual_seed(0)
+            job = instep.Job({}, name=str(number), checkpoint_dir=tmp_path)
+            seen.append([])
+            for batch in job.batches(loader):
+                if job.step_count == leave_at:
+                    job.save("left")
+                    break
+                with job.step():
+                    seen[-1] += batch.tolist()
+        return seen
+
+    runs = [launch(body, 2, args=leg) for leg in [(4, 3), (2, 6), (2, None), (1, None)]]
+    for number in range(4):
+        assert sorted(it for run in runs for seen in run.results for it in seen[number]) == list(range(64))
+    assert [len(run.events("warning")) for run in runs] == [0, 1, 0, 0]
+
+
+def test_loaders_beside_the_loop_are_warned_of_or_refused_only_when_it_runs(launch, tmp_path):
+    def body(rank, first):
+        dist.init_process_group("gloo")
+        torch.manual_seed(0)
+        loader = instep.DataLoader(range(40), 2, sampler=instep.Sampler(range(40)))
+        next(iter(loader))
+        shared = OwnPlace()
+        shared.at = 0
+        loop_over(tmp_path / "side", range(6), 3 if first else None, {"loader": loader, "shared": shared})
+        done = []
+        for name, epochs in [("finished", 1), ("extended", 1 if first else 2)]:
+            torch.manual_seed(0)
+            job = instep.Job({"data": OwnPlace()}, name=name, checkpoint_dir=tmp_path)
+            try:
+                for _ in job.epochs(epochs):
+                    for _ in job.batches(range(2)):
+                        with job.step():
+                            pass
+                done.append(job.step_count)
+            except RuntimeError as refusal:
+                done.append(str(refusal))
+        return done
+
+    assert launch(body, 2, args=(True,)).results == [[2, 2]] * 2
+    run = launch(body, 1, args=(False,))
+    ((finished, extended),) = run.results
+    assert finished == 2 and "cannot be extended: state['data'] holds each rank's own place" in extended
+    afresh, shared = (it["text"] for it in run.events("warning"))
+    assert "state['loader'] begins its pass afresh" in afresh and "same place in state['shared']" in shared
+
+
 def test_ranks_that_are_gone_leave_their_metrics_and_their_own_values_are_named(launch, tmp_path):
     def body(rank, leave_at):
         dist.init_process_group("gloo")
