@@ -21,6 +21,8 @@ RUN_VARIABLE = "_INSTEP_RUN"  # the run's id, also under `watch`
 SEED_VARIABLE = "_INSTEP_SEED"
 RECORD_VARIABLE = "_INSTEP_RECORD"  # where it tells the warm parent what it imports
 
+FINISHED = "finished"  # beside the state's folder; it names each launch on several hosts that has finished
+
 _started = False
 _hooked = False
 

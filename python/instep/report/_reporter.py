@@ -17,7 +17,7 @@ from instep.launch._plan import Plan
 from instep.launch._pruning import prune_old_runs
 from instep.launch._runs import STATE
 from instep.report._disk import Disk, SourceLines, shorten
-from instep.report._state import discard_state, save_copies
+from instep.report._state import discard_state, note_finish, save_copies
 from instep.report._trimming import MOST_BYTES, trim_events
 from instep.report._watcher import Watcher
 from instep.source._reader import source_line
@@ -55,6 +55,7 @@ class Reporter:
         self._logged_bytes = 0  # since the size of the events' file was last looked at
         self._verdict: Verdict | None = None
         self._state_folders: set[Path] = set()
+        self._launch = ""  # of a job on several hosts that keeps state in the run directory
         self._alerts_due: list[Program] = []
 
     def follow(self) -> Outcome:
@@ -82,6 +83,8 @@ class Reporter:
             self._log("dropped", output_bytes=dropped)
         copies = self._supervisor.take_copies()
         if ended.number == 0:
+            if self._launch:
+                self._disk.submit(functools.partial(note_finish, self._launch, self._plan.shared_dir))
             discard_state(copies, self._state_folders, self._plan.shared_dir, self._disk)
         else:
             # A verdict has said so already, and stays the last word.
@@ -120,6 +123,10 @@ class Reporter:
                 self._watcher.tally.note_skip(json.loads(event.fields)["seconds"])
             case EventKind.note if event.name == "job_ended":
                 self._sum_up(event)
+            case EventKind.note if event.name == "state_folder":
+                fields = json.loads(event.fields)
+                self._state_folders.add(Path(fields["path"]))
+                self._launch = fields["launch"]
             case EventKind.note:
                 if event.text:
                     self._say(event.text)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from instep.launch._runs import STATE
+from instep.rank._boot import FINISHED
 from instep.report._disk import Disk
 
 # Each is a task of its own, so that a slow disk can be told from one that is stuck.
@@ -33,6 +34,12 @@ def discard_state(copies: list[tuple[int, str]], used: set[Path], run_dir: Path,
     for folder in used:
         if folder.parent.parent == state:
             disk.submit(functools.partial(_remove, folder))
+
+
+def note_finish(launch: str, run_dir: Path) -> None:
+    """By this the next launch knows the save of a host that was cut off, and never heard of the end."""
+    (run_dir / FINISHED).mkdir(exist_ok=True)
+    (run_dir / FINISHED / launch).touch()
 
 
 def _remove(folder: Path) -> None:

@@ -71,6 +71,8 @@ class Custody:
         )
         _donor.wait_for_saves_to(self.saver.folder.path)  # an earlier Job's of the same name
         link = job.link
+        if member and link.place == 0 and not self.has_checkpoint_dir:
+            self._begin_in_run_directory()
         self._keepers = list(range(link.size // link.ranks_per_host))
         if link.spans_hosts and self.has_checkpoint_dir:
             self._keepers = _hosts.keepers_of(link, self.saver.folder.path)
@@ -273,6 +275,12 @@ class Custody:
         if checkpoint is not None:
             _donor.wait_at_exit_for(self.saver)
             self.saver.start(checkpoint, name)
+
+    def _begin_in_run_directory(self) -> None:
+        folder, launch = self.saver.folder, os.environ.get(_boot.LAUNCH_VARIABLE, "")
+        folder.drop_late_saves(Path(os.environ.get(_boot.STATE_VARIABLE, "")).parent / _boot.FINISHED)
+        if launch:
+            tell("state_folder", "", path=str(folder.path), launch=launch)
 
     def _require_plain_entries(self) -> None:
         state = self.job.state

@@ -16,7 +16,7 @@ import torch
 
 from instep._core import Refused
 from instep.job._team import tell
-from instep.rank._boot import GENERATION_VARIABLE
+from instep.rank._boot import GENERATION_VARIABLE, LAUNCH_VARIABLE
 from instep.resuming._checkpoint import FORMAT, RESIZED_FORMAT, SHARDED_FORMAT, Checkpoint, is_of_this_launch
 from instep.resuming._manifest import require_form
 
@@ -24,6 +24,7 @@ STEP_FILE = re.compile(r"step-(\d+)(?:\.g\d+\.p\d+)?\.pt")
 UNFINISHED = ".unfinished"
 # Another host may still be writing a file that has changed since.
 _SECONDS_UNTIL_LEFT_OVER = 600
+_HOLDER_BYTES = 64
 
 # A process that closed any descriptor of a lock's file would lose the lock.
 _locks: dict[Path, int] = {}
@@ -129,8 +130,12 @@ class Folder:
         lock = os.open(real / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.pwrite(lock, _holder().ljust(_HOLDER_BYTES), 0)
         except (BlockingIOError, PermissionError):
+            holder = os.pread(lock, _HOLDER_BYTES, 0)
             os.close(lock)
+            if _is_left_behind(holder):
+                return
             raise Refused(
                 f"another live job is using {self.path}; give this one another checkpoint_dir"
             ) from None
@@ -173,6 +178,13 @@ class Folder:
             )
         return None
 
+    def drop_late_saves(self, finished: Path) -> None:
+        """A host that was cut off may save after its launch has finished, and left its name in `finished`."""
+        for path in self.path.glob("step-*.pt") if finished.is_dir() else ():
+            with contextlib.suppress(Damaged, Refused, OSError):
+                if read(path)["job"].get("launch", ("",))[0] in os.listdir(finished):
+                    path.unlink()
+
     def spare_other_jobs(self, job_id: str) -> None:
         """A host may join with their checkpoints in its folder. Those are never pruned."""
         self._sound = [it for it in self._sound if self._ids.get(it, job_id) == job_id]
@@ -205,6 +217,16 @@ class Folder:
         while len(self._sound) > self._keep:
             self._sound.pop(0).unlink(missing_ok=True)
         return path
+
+
+def _holder() -> bytes:
+    return os.fsencode(f"{os.environ.get(LAUNCH_VARIABLE, '')} {os.environ.get(GENERATION_VARIABLE, '')}")
+
+
+def _is_left_behind(holder: bytes) -> bool:
+    """A host that is frozen or cut off keeps its lock, though this launch has gone on without it."""
+    its, own = holder.split(), _holder().split()
+    return len(its) == len(own) == 2 and its[0] == own[0] and its[1].isdigit() and int(its[1]) < int(own[1])
 
 
 def _may_be_in_flight(unfinished: Path) -> bool:
