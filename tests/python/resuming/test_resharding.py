@@ -123,6 +123,9 @@ def test_format_2_opens_with_its_own_and_another_size_and_what_cannot_be_reshard
     for ranks in (2, 1):
         shutil.unpack_archive(FORMAT_2, tmp_path / str(ranks) / "1", filter="data")
         runs.append(run := launch(body, ranks, args=(tmp_path / str(ranks),)))
+        if run.verdict and torch.__version__ < "2.16":  # which wrote it
+            assert "a newer torch" in run.verdict["summary"]
+            return
         assert run.results, run.verdict
         assert run.events("resumed")[0]["step"] == 3
     same, fewer = (sorted(sample for rank in run.results for sample in rank[1]) for run in runs)

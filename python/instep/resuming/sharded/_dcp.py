@@ -91,7 +91,12 @@ def load(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
 
 def _read_metadata(path: Path) -> Metadata:
     with path.open("rb") as file:
-        metadata: Metadata = _MetadataUnpickler(file).load()
+        try:
+            metadata: Metadata = _MetadataUnpickler(file).load()
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"a newer torch than {torch.__version__} may have written them ({error})"
+            ) from error
     for key, stored in metadata.state_dict_metadata.items():
         # torch reads tensors with weights_only=True, but anything else without.
         if not isinstance(stored, TensorStorageMetadata):
