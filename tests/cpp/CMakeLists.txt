@@ -7,6 +7,8 @@ foreach(layer IN LISTS layers)
   if(sources)
     add_executable(${layer}_test ${sources})
     compile_together(${layer}_test)
+    # The tests' own code compiles in half the time at -O1.
+    target_compile_options(${layer}_test PRIVATE -O1)
     target_include_directories(${layer}_test PRIVATE .)
     target_link_libraries(${layer}_test PRIVATE instep_${layer} GTest::gtest_main)
     add_test(NAME ${layer} COMMAND ${layer}_test --gtest_brief=1)

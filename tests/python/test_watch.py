@@ -128,7 +128,15 @@ def test_signal_that_the_command_survives_does_not_silence_the_judge(instep, scr
     check_verdict(instep("watch", sys.executable, path), path, "mismatch", [])
 
 
-@pytest.mark.parametrize(("transport", "first_seed", "count"), [("auto", 0, 75), ("gloo", 75, 25)])
+@pytest.mark.parametrize(
+    ("transport", "first_seed", "count"),
+    [
+        ("auto", 0, 35),
+        ("gloo", 75, 15),
+        pytest.param("auto", 35, 40, marks=pytest.mark.slow),
+        pytest.param("gloo", 90, 10, marks=pytest.mark.slow),
+    ],
+)
 def test_random_correct_programs_get_no_verdict_on_a_crowded_machine(instep, transport, first_seed, count):
     programs = Path(__file__).with_name("random_programs.py")
     command = (sys.executable, programs, first_seed, count)

@@ -11,10 +11,9 @@ from .cases import CASES
 from .launches import LAUNCH_SECONDS, MAX_LAUNCHES, Launches
 
 # Across hosts, all calls but all_reduce take the Gloo route, and so do the groups of three.
-QUICK = {"auto": (1, 2, 3, 4), "gloo": (1, 2), "hosts": (4,)}
+QUICK = {"auto": (1, 2, 3), "gloo": (2,), "hosts": (4,)}
 ALL = {"auto": range(1, 6), "gloo": range(1, 6), "hosts": (4,)}
 HUGE = {"auto": (2,), "gloo": (2,)}
-QUICK_HUGE = {"auto": (2,)}
 
 
 def runs(rank_counts: dict, quick: dict, huge: bool) -> list:
@@ -51,7 +50,7 @@ def launches(request, tmp_path_factory, guard):
 
 @pytest.mark.timeout(LAUNCH_SECONDS * MAX_LAUNCHES)
 @pytest.mark.parametrize(
-    ("transport", "ranks", "name"), runs(ALL, QUICK, huge=False) + runs(HUGE, QUICK_HUGE, huge=True)
+    ("transport", "ranks", "name"), runs(ALL, QUICK, huge=False) + runs(HUGE, {}, huge=True)
 )
 def test_case(launches, transport, ranks, name):
     if faults := launches(transport, ranks, CASES[name].huge).faults_of(name):

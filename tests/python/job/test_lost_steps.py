@@ -390,6 +390,7 @@ def test_more_than_one_skip_in_a_hundred_gets_a_warning_each_thousand_steps(rank
     assert len(ranks(2, body).of("warning")) == warnings
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_ten_thousand_steps_with_a_failure_in_every_tenth_leave_memory_flat(ranks):
     def footprint():

@@ -40,7 +40,8 @@ def check_goes_on(launch, tmp_path, step):
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGTERM, signal.SIGUSR1, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+    "number",
+    [signal.SIGTERM, *(pytest.param(it, marks=pytest.mark.slow) for it in (signal.SIGUSR1, signal.SIGINT))],
 )
 def test_signal_finishes_the_step_saves_and_exits(start_instep, script, launch, tmp_path, number):
     running = start_instep("run", "--nproc-per-node", 2, script(PROGRAM), "forward", 1, env=TESTS)
