@@ -352,8 +352,8 @@ def _announce(facts: dict[str, Any], path: Path | None, ranks: int, before: int,
     what = "already finished," if facts["finished"] or facts["stopped"] else "resumed"
     text = f"Job {name} {what} at step {step}"
     if ranks != before:
-        text += f" with {ranks} rank{'s' * (ranks != 1)}, from {before}" + (f" in {path}" if path else "")
-    elif path:
+        text += f" with {ranks} rank{'s' * (ranks != 1)} instead of {before}"
+    if path:
         text += f", from {path}"
     if facts["cut_short"]:
         text += "; the code after that step's block had not finished, and does not run again"

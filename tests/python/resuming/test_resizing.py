@@ -235,7 +235,7 @@ def test_new_rank_gets_what_all_had_alike_and_begins_its_own_values_afresh(grown
     assert own[0]["metrics"] == {"rank": pytest.approx((3 * 1 + 2 * 3) / (3 * 2 + 2 * 3))}
     assert {it["id"] for it in own} == {grown[0].results[0]["own"]["id"]}
     resumed = grown[1].events("resumed")[0]
-    assert "resumed at step 3 with 3 ranks, from 2" in resumed["text"]
+    assert "resumed at step 3 with 3 ranks instead of 2" in resumed["text"]
 
 
 def test_other_iterables_go_on_from_the_same_fraction_or_the_same_step(grown):
