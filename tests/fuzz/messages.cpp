@@ -53,9 +53,11 @@ void send_signed(std::string_view body) {
 extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
   const Ruling ruling{
       1, 1, {.culprits = {1}, .summary = "summary", .ranks = {{1, "doing", "file", 1}}}, {{1}}};
+  const judge::Lap lap{2, 3, 5s, 1s, 1s, 1ms, {"train.py", 20}, {"data.py", 7}};
   std::vector<std::string> seeds{encode(FromHost(Apply{"name", 1, {{"torch", "2"}}}), kNow),
                                  encode(FromHost(Pulse{1}), kNow),
                                  encode(FromHost(judge::Sighting{.names = {"a"}, .marks = {{1, 2}}}), kNow),
+                                 encode(FromHost(Laps{1, {lap}}), kNow),
                                  encode(FromHost(ruling), kNow),
                                  encode(FromCoordinator(ruling), kNow),
                                  encode(Plan{1, 0, {"a", "b"}}, kNow),
