@@ -21,6 +21,11 @@ def losses(skips: int, restarts: int | None, seconds: float) -> str:
     return ", ".join([*parts, f"{duration(seconds)} lost" if seconds else "no time lost"])
 
 
+def unseen_waits(*, several_hosts: bool) -> str:
+    missed = "second" if several_hosts else "50 ms"
+    return f"On NCCL, the first {missed} of each wait for peers counts as computing."
+
+
 def name_ranks(ranks: list[int], most: int = 6) -> str:
     """Such as "rank 1" or "ranks 0-3, 7". `ranks` is sorted."""
     runs: list[list[int]] = []

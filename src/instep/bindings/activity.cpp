@@ -43,14 +43,14 @@ double seconds_of(os::Duration duration) { return std::chrono::duration<double>(
 py::dict survey_of(const supervisor::Event& event) {
   py::list ranks;
   for (const supervisor::RankSurvey& it : event.survey.ranks) {
-    ranks.append(py::dict("rank"_a = it.rank, "pid"_a = it.pid, "state"_a = it.state,
-                          "what"_a = decoded(it.what), "file"_a = decoded(it.line.file),
-                          "line"_a = it.line.line, "waited"_a = seconds_of(it.waited), "awaits"_a = it.awaits,
-                          "counts"_a = it.counts, "step"_a = it.step,
-                          "idle"_a = it.idle ? std::optional(seconds_of(*it.idle)) : std::nullopt,
-                          "memory"_a = it.memory, "steps"_a = it.steps, "timed"_a = it.timed_steps,
-                          "stepping"_a = seconds_of(it.stepping), "length"_a = seconds_of(it.length),
-                          "peers"_a = seconds_of(it.peers), "data"_a = seconds_of(it.data)));
+    ranks.append(py::dict(
+        "rank"_a = it.rank, "pid"_a = it.pid, "state"_a = it.state, "what"_a = decoded(it.what),
+        "file"_a = decoded(it.line.file), "line"_a = it.line.line, "waited"_a = seconds_of(it.waited),
+        "awaits"_a = it.awaits, "counts"_a = it.counts, "step"_a = it.step,
+        "idle"_a = it.idle ? std::optional(seconds_of(*it.idle)) : std::nullopt, "memory"_a = it.memory,
+        "on_device"_a = it.on_device, "steps"_a = it.steps, "timed"_a = it.timed_steps,
+        "stepping"_a = seconds_of(it.stepping), "length"_a = seconds_of(it.length),
+        "peers"_a = seconds_of(it.peers), "data"_a = seconds_of(it.data)));
   }
   const supervisor::Survey& survey = event.survey;
   return py::dict("host"_a = decoded(survey.host), "job"_a = decoded(survey.job),

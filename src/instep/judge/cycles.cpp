@@ -10,6 +10,7 @@ constexpr std::chrono::minutes kShortTimeout{1};
 
 // Threads of well-known libraries, which wake now and then but never communicate.
 constexpr auto kBystanders = std::to_array<std::string_view>({
+    "instep/rank/_bulletin.py",
     "tqdm/_monitor.py",
     "rich/live.py",
     "multiprocessing/queues.py",

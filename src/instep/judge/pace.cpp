@@ -11,6 +11,22 @@ constexpr double kLeastLostSeconds = 0.002;
 // A rank that makes other numbers of steps than the rest has another role.
 constexpr double kMostStepRateRatio = 1.25;
 
+// A stretch is long if it takes this many usual steps more than its own, and this time, which covers the
+// grain of the measure.
+constexpr std::uint64_t kStepsInPause = 4;
+constexpr std::chrono::milliseconds kShortestPause{100};
+// Long ones that come more often are the rank's pace. A loader that is too slow has one for each round of
+// its workers.
+constexpr std::uint64_t kStepsBetweenPauses = 16;
+
+template <typename Sum>
+void add_to(Sum& sum, const Stretch& part) {
+  sum.steps += part.steps;
+  sum.length += part.length;
+  sum.peers += part.peers;
+  sum.data += part.data;
+}
+
 // Sums over some laps, in seconds.
 struct Effort {
   double steps = 0;
@@ -93,6 +109,32 @@ Verdict warning_for(const std::vector<Rank>& slow, std::span<const std::deque<La
 }
 
 }  // namespace
+
+void Stopwatch::add(const Stretch& part) {
+  add_to(open_, part);
+  open_.has_messages |= part.has_messages;
+  if (part.steps > 0) {
+    const Stretch stretch = std::exchange(open_, {});
+    if (!is_pause(stretch) && !stretch.has_messages) {
+      add_to(lap_, stretch);
+    }
+  }
+}
+
+// The time before the first step is one too.
+bool Stopwatch::is_pause(const Stretch& stretch) {
+  if (!usual_) {
+    usual_.emplace();
+    return true;
+  }
+  if (usual_->steps > 0 && stretch.length > usual_->length / static_cast<double>(usual_->steps) *
+                                                    static_cast<double>(stretch.steps + kStepsInPause) +
+                                                kShortestPause) {
+    return std::exchange(*usual_, {}).steps >= kStepsBetweenPauses;
+  }
+  add_to(*usual_, stretch);
+  return false;
+}
 
 std::optional<Verdict> find_slow_ranks(std::span<const std::deque<Lap>> ranks) {
   if (ranks.size() < 2 || !std::ranges::all_of(ranks, has_enough_laps)) {

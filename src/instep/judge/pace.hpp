@@ -4,6 +4,7 @@
 #include <deque>
 #include <span>
 #include <tuple>
+#include <utility>
 
 #include "instep/judge/judge.hpp"
 
@@ -37,6 +38,32 @@ inline constexpr std::uint64_t kLeastStepsInLap = 3;
 inline Duration least_lap(const Policy& policy) {
   return std::max<Duration>(policy.stall_notice / kSteadyLaps, std::chrono::seconds(1));
 }
+
+// A rank's time from the end of one step to that of a later one.
+struct Stretch {
+  std::uint64_t steps = 0;
+  Duration length{};
+  Duration peers{};
+  Duration data{};
+  bool has_messages = false;  // sends or receives
+};
+
+// Adds one rank's stretches up to laps. It leaves out what says nothing about the pace of its steps: a pause
+// after many of them, as for validation, and the steps of a pipeline, whose stages differ by design.
+class Stopwatch {
+ public:
+  // A part with no step in it waits for the next.
+  void add(const Stretch& part);
+  [[nodiscard]] const Lap& lap() const { return lap_; }
+  Lap take_lap() { return std::exchange(lap_, {}); }
+
+ private:
+  bool is_pause(const Stretch& stretch);
+
+  Lap lap_;
+  Stretch open_;
+  std::optional<Stretch> usual_;  // all since the last long one; unset before the first step
+};
 
 // `ranks` has every rank's laps, the newest last. The result is a warning.
 std::optional<Verdict> find_slow_ranks(std::span<const std::deque<Lap>> ranks);

@@ -45,6 +45,8 @@ void Process::drain(os::Time now) {
   const bool moved = journal->drain(facts.files, [&](journal::Serial serial, const journal::Record& record) {
     if (record.kind == journal::Record::Kind::call) {
       last_call = record;
+      ++calls;
+      messages += record.call.point_to_point() ? 1 : 0;
     }
     if (record.kind == journal::Record::Kind::exiting) {
       facts.exiting = record.site;

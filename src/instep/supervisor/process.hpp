@@ -40,6 +40,8 @@ struct Process {
   os::Time connected_at = os::Clock::now();
   std::optional<journal::Activity> activity;
   journal::Record last_call;
+  std::uint64_t calls = 0;
+  std::uint64_t messages = 0;  // the sends and receives among them
 
  private:
   void measure(os::Usage usage, os::Queueing queueing, os::Time now);

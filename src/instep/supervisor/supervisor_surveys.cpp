@@ -7,6 +7,7 @@ namespace instep::supervisor {
 void Supervisor::survey(bool attempt_is_over) {
   const bool runs = attempt_ && (attempt_is_over || running_ || !envoy_);
   const Registry* registry = runs ? &attempt_->registry() : nullptr;
+  surveyor_.glance();
   if (!attempt_is_over && !surveyor_.is_due(registry, now_)) {
     return;
   }

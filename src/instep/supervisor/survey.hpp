@@ -17,6 +17,7 @@ struct RankSurvey {
   std::uint64_t step = 0;
   std::optional<os::Duration> idle;  // since the last step
   std::uint64_t memory = 0;
+  bool on_device = false;  // it has made calls whose short waits are out of sight
 
   std::uint64_t steps = 0;
   std::uint64_t timed_steps = 0;  // it is unknown when the first one began

@@ -34,6 +34,12 @@ void name_awaited_ranks(const judge::Ledger& ledger, std::vector<RankSurvey>& ra
 
 }  // namespace
 
+void Surveyor::glance() {
+  for (auto& [rank, track] : tracks_) {
+    track.glance();
+  }
+}
+
 bool Surveyor::is_due(const Registry* registry, os::Time now) const {
   return now >= next_ || (!has_stepped_ && any_has_stepped(registry));
 }

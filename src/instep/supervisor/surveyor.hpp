@@ -8,6 +8,8 @@ namespace instep::supervisor {
 
 class Surveyor {
  public:
+  // For each turn of the event loop, after the journals have been read.
+  void glance();
   // `registry` is null while no attempt runs. An attempt's first step is surveyed at once, since it ends
   // the time that the start has cost.
   [[nodiscard]] bool is_due(const Registry* registry, os::Time now) const;

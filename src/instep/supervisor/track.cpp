@@ -14,6 +14,23 @@ constexpr double kFading = 0.8;
 // The court samples a rank's state at least this often while somebody waits.
 constexpr std::chrono::seconds kFreshFacts{2};
 
+// Across hosts even a matched call stays open for some of the coordinator's rounds.
+constexpr std::chrono::seconds kTimeToSettle{1};
+
+// The totals start again if the process calls exec.
+judge::Stretch between(const journal::Activity& before, const journal::Activity& now) {
+  judge::Stretch stretch{.length = std::max(now.at - before.at, os::Duration{})};
+  stretch.peers = std::clamp(now.peers - before.peers, os::Duration{}, stretch.length);
+  stretch.data = std::clamp(now.data - before.data, os::Duration{}, stretch.length - stretch.peers);
+  if (const std::optional<Milestone> milestone = now.best_milestone()) {
+    // The step that brings a better milestone has been counted already, by the last.
+    const bool is_recount = before.best_milestone() && before.best_milestone() != milestone;
+    const std::uint64_t total = now.count(*milestone).total;
+    stretch.steps = total - std::min(before.count(*milestone).total + (is_recount ? 1 : 0), total);
+  }
+  return stretch;
+}
+
 std::string name_of_call(const journal::Record& record) {
   return record.origin == journal::Origin::ddp_gradients ? "DDP gradients"
                                                          : std::string(name_of(record.call.op));
@@ -28,20 +45,48 @@ std::optional<os::Time> recorded_wait(const World& world, const Process& process
 
 }  // namespace
 
+void Track::glance() {
+  if (!process_->activity || process_->activity->at == glanced_.at) {
+    return;
+  }
+  journal::Activity now = *process_->activity;
+  now.peers += unseen_;
+  const os::Duration more = unseen_wait(now);
+  unseen_ += more;
+  now.peers += more;
+  judge::Stretch stretch = between(std::exchange(glanced_, now), now);
+  stretch.has_messages = std::exchange(messages_, process_->messages) != process_->messages;
+  stopwatch_.add(stretch);
+}
+
+// A rank on NCCL waits for its peers if it has made a call that they have not, and no other since the last
+// glance. So the first 50 ms of a wait are missed, and a rank that is only a little ahead does not count.
+os::Duration Track::unseen_wait(const journal::Activity& now) {
+  if (std::exchange(calls_, process_->calls) != process_->calls) {
+    called_at_ = now.at;
+  }
+  const auto world = process_->world.lock();
+  const bool unseen = world && world->is_awaited_unseen(process_->last_call);
+  on_device_ |= unseen;
+  const os::Time since = called_at_ + (unseen && world->is_shared() ? kTimeToSettle : os::Duration{});
+  waits_unseen_ = unseen && now.at > since && !process_->facts.ending && world->awaits_peers(process_->rank);
+  if (!waits_unseen_) {
+    return {};
+  }
+  const judge::Stretch seen = between(glanced_, now);
+  return std::min(seen.length - seen.peers - seen.data, now.at - since);
+}
+
 RankSurvey Track::survey(os::Time now) {
+  glance();
   RankSurvey survey{.rank = process_->rank,
                     .pid = process_->facts.pid,
                     .line = read_line(),
-                    .memory = process_->facts.resident_bytes};
+                    .memory = process_->facts.resident_bytes,
+                    .on_device = on_device_};
   describe(survey, now);
-  if (process_->activity) {
-    measure(survey);
-  }
-  last_ = process_->activity;
-  lap_.steps += survey.steps;
-  lap_.length += survey.length;
-  lap_.peers += survey.peers;
-  lap_.data += survey.data;
+  measure(survey);
+  surveyed_ = glanced_;
   Sightings& sightings = survey.state == "data" ? loading_ : computing_;
   if (survey.state != "peers" && !survey.line.file.empty() && sightings.size() < kMostSightedLines) {
     ++sightings[survey.line];
@@ -50,25 +95,21 @@ RankSurvey Track::survey(os::Time now) {
 }
 
 void Track::measure(RankSurvey& survey) const {
-  const journal::Activity& now = process_->activity.value();
-  const journal::Activity before = last_.value_or(journal::Activity{.at = process_->connected_at});
-  survey.length = std::max(now.at - before.at, os::Duration{});
-  // The totals start again if the process calls exec.
-  survey.peers = std::clamp(now.peers - before.peers, os::Duration{}, survey.length);
-  survey.data = std::clamp(now.data - before.data, os::Duration{}, survey.length - survey.peers);
-  const std::optional<Milestone> milestone = now.best_milestone();
+  const judge::Stretch stretch = between(surveyed_, glanced_);
+  survey.steps = stretch.steps;
+  survey.length = stretch.length;
+  survey.peers = stretch.peers;
+  survey.data = stretch.data;
+  const std::optional<Milestone> milestone = glanced_.best_milestone();
   if (!milestone) {
     return;
   }
   constexpr std::array kNames{"backward passes", "optimizer steps", "committed steps"};
-  const auto [total, last_at] = now.count(*milestone);
-  const auto [earlier, earlier_at] = before.count(*milestone);
+  const auto [total, last_at] = glanced_.count(*milestone);
+  const auto [earlier, earlier_at] = surveyed_.count(*milestone);
   survey.counts = kNames.at(static_cast<std::size_t>(*milestone));
-  survey.step = *milestone == Milestone::commit ? now.job_step : total;
+  survey.step = *milestone == Milestone::commit ? glanced_.job_step : total;
   survey.idle = os::Clock::now() - last_at;
-  // The step that brings a better milestone has been counted already, by the last.
-  const bool is_recount = before.best_milestone() && before.best_milestone() != milestone;
-  survey.steps = total - std::min(earlier + (is_recount ? 1 : 0), total);
   if (earlier > 0 && survey.steps > 0 && last_at > earlier_at) {
     survey.timed_steps = survey.steps;
     survey.stepping = last_at - earlier_at;
@@ -77,7 +118,7 @@ void Track::measure(RankSurvey& survey) const {
 
 void Track::describe(RankSurvey& survey, os::Time now) const {
   const judge::RankFacts& facts = process_->facts;
-  const journal::Activity activity = process_->activity.value_or(journal::Activity{});
+  const journal::Activity& activity = glanced_;
   const auto world = process_->world.lock();
   // The meter does not time the making of a group.
   const std::optional<os::Time> recorded = world ? recorded_wait(*world, *process_) : std::nullopt;
@@ -98,6 +139,10 @@ void Track::describe(RankSurvey& survey, os::Time now) const {
     survey.state = "peers";
     survey.what = name_of_call(process_->last_call);
     survey.waited = activity.awaited ? activity.at - activity.awaited_since : now - recorded.value();
+  } else if (waits_unseen_) {
+    survey.state = "peers";
+    survey.what = name_of_call(process_->last_call);
+    survey.waited = activity.at - called_at_;
   } else if (facts.exiting || process_->lingering) {
     survey.state = "exiting";
   } else {
@@ -135,7 +180,7 @@ Track::Line Track::read_line() {
 }
 
 judge::Lap Track::take_lap() {
-  judge::Lap lap = std::exchange(lap_, {});
+  judge::Lap lap = stopwatch_.take_lap();
   const os::Duration queued =
       process_->facts.ending ? queued_ : os::queueing_of(std::array{process_->facts.pid}).past;
   lap.rank = process_->rank;

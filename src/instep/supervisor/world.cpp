@@ -196,6 +196,13 @@ bool World::must_hold(Rank rank) const {
   return !settled && ledger_.rank(rank).open_calls >= judge::Ledger::kMaxOpenCalls;
 }
 
+// Only Gloo's groups ask for a route.
+bool World::is_awaited_unseen(const journal::Record& call) const {
+  const auto found = groups_.find(call.group);
+  return call.lane == journal::Lane::device || (call.lane == journal::Lane::cpu && found != groups_.end() &&
+                                                !found->second.route && !found->second.board);
+}
+
 void World::depart(const Group& group, Rank rank) {
   const auto place = std::ranges::find(group.members, rank);
   if (group.segment && place != group.members.end()) {

@@ -50,6 +50,8 @@ class World {
   void apply(Rank rank, journal::Serial serial, const journal::Record& record, os::Time now);
   [[nodiscard]] bool must_hold(Rank rank) const;
   [[nodiscard]] bool awaits_peers(Rank rank) const { return ledger_.rank(rank).open_calls > 0; }
+  // As on NCCL, where the call returns at once, and its rank blocks in whatever reads the result.
+  [[nodiscard]] bool is_awaited_unseen(const journal::Record& call) const;
   void depart(Rank rank);
   [[nodiscard]] const judge::Ledger& ledger() const { return ledger_; }
   // Equal, on every host, for the members that have made the same calls in the group.

@@ -12,6 +12,7 @@ struct Cost {
   double computing = 0;
   double loading = 0;
   double queued = 0;
+  bool sends = false;
 };
 using Costs = std::function<Cost(Rank, int step)>;
 
@@ -19,32 +20,43 @@ Duration in_ticks(double seconds) {
   return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds));
 }
 
-// Ranks that meet after every step, for five minutes. Each host's laps come by themselves.
+// Ranks that meet after every step, for ten minutes. Each host's laps come by themselves.
 std::vector<Verdict> warnings_of(int size, int hosts, const Costs& cost_of) {
   Pace pace;
   std::vector<Verdict> warnings;
-  int step = 0;
-  for (int number = 0; number < 60; ++number) {
-    std::vector<Lap> laps(size);
-    for (; laps[0].length < least_lap({}) || laps[0].steps < kLeastStepsInLap; ++step) {
-      std::vector<Cost> costs;
-      double longest = 0;
-      for (Rank rank = 0; rank < size; ++rank) {
-        const Cost& cost = costs.emplace_back(cost_of(rank, step));
-        longest = std::max(longest, cost.computing + cost.loading + cost.queued);
-      }
-      for (Rank rank = 0; rank < size; ++rank) {
-        const Cost& cost = costs[rank];
-        Lap& lap = laps[rank];
-        lap = {rank,
-               lap.steps + 1,
-               lap.length + in_ticks(longest),
-               lap.peers + in_ticks(longest - cost.computing - cost.loading - cost.queued),
-               lap.data + in_ticks(cost.loading),
-               lap.queued + in_ticks(cost.queued),
-               {"train.py", 20},
-               {"data.py", 7}};
-      }
+  std::vector<Stopwatch> watches(size);
+  const auto lap_is_over = [](const Stopwatch& watch) {
+    return watch.lap().length >= least_lap({}) && watch.lap().steps >= kLeastStepsInLap;
+  };
+  std::vector<Duration> queued(size);
+  double now = 0;
+  for (int step = 0; now < 600; ++step) {
+    std::vector<Cost> costs;
+    double longest = 0;
+    for (Rank rank = 0; rank < size; ++rank) {
+      const Cost& cost = costs.emplace_back(cost_of(rank, step));
+      longest = std::max(longest, cost.computing + cost.loading + cost.queued);
+    }
+    now += longest;
+    for (Rank rank = 0; rank < size; ++rank) {
+      const Cost& cost = costs[rank];
+      watches[rank].add({.length = in_ticks(cost.loading), .data = in_ticks(cost.loading)});
+      watches[rank].add({.steps = 1,
+                         .length = in_ticks(longest - cost.loading),
+                         .peers = in_ticks(longest - cost.computing - cost.loading - cost.queued),
+                         .has_messages = cost.sends});
+      queued[rank] += in_ticks(cost.queued);
+    }
+    if (!std::ranges::all_of(watches, lap_is_over)) {
+      continue;
+    }
+    std::vector<Lap> laps;
+    for (Rank rank = 0; rank < size; ++rank) {
+      Lap& lap = laps.emplace_back(watches[rank].take_lap());
+      lap.rank = rank;
+      lap.queued = std::exchange(queued[rank], {});
+      lap.computing = {"train.py", 20};
+      lap.loading = {"data.py", 7};
     }
     for (std::ptrdiff_t host = 0; host < hosts; ++host) {
       if (auto warning = pace.add(std::span(laps).subspan(host * size / hosts, size / hosts), size)) {
@@ -91,6 +103,34 @@ TEST_P(PaceOfRandomJob, RankThatNowAndThenValidatesAloneGetsNoWarning) {
   const auto cost_of = [&](Rank rank, int step) {
     return rank == odd && step % every == 0 ? Cost{between(1, 200)} : usual_cost();
   };
+  EXPECT_TRUE(warnings_of(size, hosts, cost_of).empty());
+}
+
+TEST_P(PaceOfRandomJob, RankThatValidatesAloneAfterShortEpochsGetsNoWarning) {
+  step_time = between(0.01, 0.2);
+  const int epoch = 20 + up_to(30);
+  const double validation = epoch * step_time * between(1, 10);
+  const auto cost_of = [&](Rank rank, int step) {
+    return rank == odd && step % epoch == 0 ? Cost{validation} : usual_cost();
+  };
+  EXPECT_TRUE(warnings_of(size, hosts, cost_of).empty());
+}
+
+TEST_P(PaceOfRandomJob, LoaderWhoseWorkersDeliverInBurstsIsNamed) {
+  step_time = between(0.02, 0.1);
+  const int workers = 2 + up_to(14);
+  const auto warnings = warnings_of(size, hosts, [&](Rank rank, int step) {
+    Cost cost = usual_cost();
+    cost.loading += rank == odd && step % workers == 0 ? workers * step_time : 0;
+    return cost;
+  });
+  ASSERT_EQ(warnings.size(), 1);
+  EXPECT_EQ(warnings[0].culprits, std::vector{odd});
+  EXPECT_TRUE(warnings[0].summary.ends_with("its data"));
+}
+
+TEST_P(PaceOfRandomJob, PipelineWithALargerStageGetsNoWarning) {
+  const auto cost_of = [&](Rank rank, int) { return Cost{step_time * (rank == odd ? 3 : 1), 0, 0, true}; };
   EXPECT_TRUE(warnings_of(size, hosts, cost_of).empty());
 }
 
