@@ -7,7 +7,7 @@ from pathlib import Path
 
 from instep.cli import _values as values
 from instep.cli._parser import Flag, Syntax, parse
-from instep.launch._messages import LaunchError, UsageError
+from instep.launch._messages import LaunchError, UsageError, plain
 from instep.launch._runs import find_run
 
 
@@ -37,7 +37,6 @@ def main(arguments: list[str]) -> int:
         if options.operands:
             raise UsageError(f"`instep report` takes one run; leave out {options.operands[0]!r}")
     run_dir = find_run(operands[0] if operands else None)
-    from instep.report._accounts import plain
     from instep.report._history import damage_reported, read_history
     from instep.report._trace import trace_of
     from instep.report.page._page import page_of
@@ -53,6 +52,6 @@ def main(arguments: list[str]) -> int:
     try:
         path.write_bytes(content)
     except OSError as error:
-        raise LaunchError(f"cannot write {plain(path)}: {error.strerror}; choose a file with -o") from None
+        raise LaunchError(f"cannot write {path}: {error.strerror}; choose a file with -o") from None
     print(plain(path))
     return 0

@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from instep.cli._parser import Flag, Syntax, parse
 from instep.cli._values import switch
@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
     if options[_JSON]:
         print(json.dumps(read_status(run_dir)))
     else:
-        show(run_dir, open_console())
+        show(run_dir, read_status(run_dir), open_console())
     return 0
 
 
@@ -51,14 +51,11 @@ def open_console() -> "Console":
     return Console(highlight=False)
 
 
-def show(run_dir: Path, console: "Console") -> str:
-    """Returns the run's state."""
+def show(run_dir: Path, status: dict[str, Any], console: "Console") -> None:
     from instep.report._screen import draw
 
-    status = read_status(run_dir)
     with damage_reported(run_dir), console.capture() as text:
         for line in draw(status, console.width):
             console.print(line, no_wrap=True, overflow="ellipsis")
     # Rich would take a closed pipe for a failure.
     print(text.get(), end="", flush=True)
-    return str(status["state"])

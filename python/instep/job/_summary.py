@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import json
 import os
 import sys
 import weakref
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from instep._core import Member
 from instep.job._team import tell
-from instep.rank import _link
+from instep.rank import _bulletin, _link
 from instep.report._wording import losses
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Summary:
         self._step = 0
         self._skips = 0
         self._seconds = 0.0
+        _bulletin.listen()
 
     @property
     def in_use(self) -> bool:
@@ -51,11 +53,17 @@ class Summary:
 
     def tell(self) -> None:
         """It says nothing unless there have been steps since it last did."""
-        if self in _untold:
-            self.drop()
-            own = "" if Member.current() else f": {losses(self._skips, None, self._seconds)}"
-            text = f"Job {self.name} ended at step {self._step:,}{own}"
-            tell("job_ended", text, job=self.name, step=self._step)
+        if self not in _untold:
+            return
+        self.drop()
+        text = f"Job {self.name} ended at step {self._step:,}"
+        details = {"job": self.name, "step": self._step}
+        if member := Member.current():
+            member.note("job_ended", text.encode(errors="backslashreplace"), json.dumps(details))
+            _bulletin.await_event("job_ended")
+        else:
+            text += f": {losses(self._skips, None, self._seconds)}"
+            tell("job_ended", text, **details, skips=self._skips, restarts=0, lost=self._seconds)
 
 
 _untold: list[Summary] = []
@@ -69,6 +77,7 @@ def tell_of_earlier_jobs() -> None:
 
 
 def _tell_at_exit() -> None:
+    """A process of multiprocessing skips `atexit`."""
     if Member.current() and _tell_all not in _link.before_exit:
         _link.before_exit.append(_tell_all)
 
@@ -80,6 +89,5 @@ def _tell_all(failed: bool) -> None:
 
 
 @atexit.register
-def _tell_without_supervisor() -> None:
-    if not Member.current():
-        _tell_all(hasattr(sys, "last_value"))
+def _tell_before_logging_ends() -> None:
+    _tell_all(_link.has_failed() if Member.current() else hasattr(sys, "last_value"))

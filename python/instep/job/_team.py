@@ -10,8 +10,9 @@ from typing import Any
 import torch.distributed as dist
 
 from instep._core import Member, Refused, Team, Transaction, printable
-from instep.job import _logging, _torch
+from instep.job import _torch
 from instep.rank._torch import group_around, handle_of
+from instep.report import _logging
 
 _TIME_TO_CONNECT = timedelta(minutes=30)
 

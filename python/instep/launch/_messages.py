@@ -16,8 +16,15 @@ class UsageError(LaunchError):
     status = 2
 
 
+def plain(value: object) -> str:
+    """As text with no control characters but line ends."""
+    from instep._core import printable  # every process under a supervisor imports this module
+
+    return "\n".join(printable(line.encode(errors="replace")) for line in str(value).split("\n"))
+
+
 def say(text: str) -> None:
     # A closed stderr is no reason not to train.
     with contextlib.suppress(OSError):
         if sys.stderr is not None:
-            print(f"instep: {text}", file=sys.stderr, flush=True)
+            print(f"instep: {plain(text)}", file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """Hands a plan to the supervisor, and passes what it has to tell to the reporter."""
 
+import contextlib
 import importlib.util
 import os
 import signal
@@ -13,7 +14,8 @@ from instep.launch._plan import Cluster, Command, Output, Plan
 from instep.launch._runs import STATE
 from instep.launch._store import LOOPBACK
 from instep.rank import _boot
-from instep.report._reporter import Outcome, Reporter
+from instep.report._bulletin import Bulletin
+from instep.report._reporter import OnEvent, Outcome, Reporter
 from instep.warm import ENTRY, without_late_variables
 
 _CENTURY = timedelta(days=36500)
@@ -48,13 +50,15 @@ def run(
     scratch: str,
     warmth: Warmth | None,
     on_launch: Callable[[list[int]], None] = lambda _: None,
+    on_event: OnEvent = lambda *_: None,
 ) -> Outcome:
     """Runs one job in the keeper's child. `on_launch` gets the pids of each attempt."""
-    supervisor = _core.Supervisor(_settings(plan, scratch, warmth), keeper)
-    try:
-        return Reporter(plan, supervisor, on_launch).follow()
-    finally:
-        supervisor.finish()
+    with contextlib.closing(Bulletin()) as bulletin:
+        supervisor = _core.Supervisor(_settings(plan, scratch, warmth, bulletin), keeper)
+        try:
+            return Reporter(plan, supervisor, bulletin, on_launch, on_event).follow()
+        finally:
+            supervisor.finish()
 
 
 def _guard_variables(plan: Plan) -> dict[str, str]:
@@ -65,7 +69,7 @@ def _guard_variables(plan: Plan) -> dict[str, str]:
     }
 
 
-def _settings(plan: Plan, scratch: str, warmth: Warmth | None) -> _core.Settings:
+def _settings(plan: Plan, scratch: str, warmth: Warmth | None, bulletin: Bulletin) -> _core.Settings:
     private = {
         **_guard_variables(plan),
         _boot.STORE_VARIABLE: "",
@@ -75,6 +79,7 @@ def _settings(plan: Plan, scratch: str, warmth: Warmth | None) -> _core.Settings
         # A watched command may run many worlds, and without restarts nothing would read their copies.
         _boot.COPIES_VARIABLE: "1" if plan.mode == "run" or plan.max_restarts else "",
         _boot.RUN_VARIABLE: plan.run_id,
+        _boot.BULLETIN_VARIABLE: bulletin.path,
         _boot.RECORD_VARIABLE: warmth.record if warmth else "",
         **plan.source,
     }

@@ -17,6 +17,7 @@ COPIES_VARIABLE = "_INSTEP_COPIES"  # set where the supervisor keeps Jobs' state
 GENERATION_VARIABLE = "_INSTEP_GENERATION"  # set only in a job of several hosts
 LAUNCH_VARIABLE = "_INSTEP_LAUNCH"  # likewise; unlike the run's id, it is new after a requeue
 RUN_VARIABLE = "_INSTEP_RUN"  # the run's id, also under `watch`
+BULLETIN_VARIABLE = "_INSTEP_BULLETIN"  # where the supervisor posts its events
 # These are for a rank itself, and not for its children.
 SEED_VARIABLE = "_INSTEP_SEED"
 RECORD_VARIABLE = "_INSTEP_RECORD"  # where it tells the warm parent what it imports

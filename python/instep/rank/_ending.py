@@ -20,6 +20,8 @@ from typing import Any
 from instep._core import Member
 from instep.rank._imports import after_import
 
+OWN_THREAD = "instep log"  # it holds nothing up
+
 _returned_in = 0  # a pid, since a forked child has its own ending
 _left_threads_in = 0
 
@@ -74,7 +76,9 @@ def _name_holders(_number: int, frame: FrameType | None) -> None:
     threads = [
         thread
         for thread in threading.enumerate()
-        if thread is not threading.current_thread() and (everyone or not thread.daemon)
+        if thread is not threading.current_thread()
+        and thread.name != OWN_THREAD
+        and (everyone or not thread.daemon)
     ]
     process = sys.modules.get("multiprocessing.process")
     alive = process.active_children() if process else []

@@ -94,6 +94,7 @@ class _Hooks:
         if world == GroupId.NONE:
             return call()
         self._has_had_world = True
+        _listen_to_supervisor()
         with _making(member, world), _own_store_if_port_changed(place[0]), timers.lifted(arguments):
             self._store_prefix = _fresh_namespace(member, world, timeout)
             result = call()
@@ -237,6 +238,12 @@ def _own_store_if_port_changed(place: str) -> Iterator[None]:
     finally:
         if changed:
             os.environ[name] = "True"
+
+
+def _listen_to_supervisor() -> None:
+    from instep.rank import _bulletin  # it needs all of torch, which imports c10d early
+
+    _bulletin.listen()
 
 
 def _guarded_member() -> Member | None:

@@ -119,6 +119,11 @@ def watch_exits() -> None:
     sys.exit = exit_and_note
 
 
+def has_failed() -> bool:
+    """Whether an exception ends this process."""
+    return _reported_by == os.getpid()
+
+
 def unwinding() -> bool:
     error = sys.exception()
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
@@ -167,6 +172,6 @@ def _on_exit() -> None:
         _report_unhandled()
         try:
             while before_exit:
-                before_exit.pop()(_reported_by == os.getpid())
+                before_exit.pop()(has_failed())
         finally:
-            member.exit(_reported_by == os.getpid())
+            member.exit(has_failed())

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from instep._core import printable
+from instep.launch._messages import plain
 from instep.report._history import Event, History
 
 _LONGEST_TEXT = 2000
@@ -25,11 +25,6 @@ _KINDS = {
     "skip": "skip",
     "checkpoint": "checkpoint",
 }
-
-
-def plain(value: object) -> str:
-    """As text with no control characters but line ends."""
-    return "\n".join(printable(line.encode(errors="replace")) for line in str(value).split("\n"))
 
 
 def command_of(history: History) -> str:

@@ -1,6 +1,8 @@
 """Reads a run directory into typed data, with the other hosts' directories if they share one."""
 
 import contextlib
+import errno
+import functools
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from instep.launch._messages import LaunchError
+from instep.launch._messages import LaunchError, say
 from instep.launch._runs import HOSTS, RECORD
 
 STATUS_FILE = "status.json"
@@ -48,7 +50,8 @@ class Totals:
     step: int = 0
     skips: int = 0  # lost steps
     restarts: int = 0
-    # Seconds by cause: start (before the first step), restart, skip, redo (committed steps that were lost).
+    # Seconds by cause: start (before the first step), restart, skip, redo (committed steps that were lost),
+    # failure (from the last step to an end in a verdict).
     lost: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -67,6 +70,7 @@ class History:
     status: int | None  # None if it still runs, or its supervisor was killed
     hosts: dict[int, str]  # by rank; empty in a job on one host
     spans: dict[int, list[Span]]  # by rank, the oldest first; empty for a run of version 0.1
+    on_device: bool  # its ranks' short waits for peers were out of sight
     events: list[Event]
     totals: Totals
     verdict: dict[str, Any] | None  # the last one, as in verdict.json
@@ -126,14 +130,15 @@ def _history(run_dir: Path) -> History:
         status=next((int(event.fields["status"]) for event in events if event.name == "ended"), None),
         hosts={it["rank"]: own["host"] for own in by_generation if own.get("host") for it in own["ranks"]},
         spans={rank: sorted(spans[rank]) for rank in sorted(spans)},
+        on_device=any(rank.get("on_device") for rank in status.get("ranks", ())),
         events=events,
-        totals=Totals(**status["totals"]) if status else _totals_from(events),
+        totals=Totals(**status["totals"]) if status else _totals_from(events, spans),
         verdict=verdict,
         verdict_text=str(_object(first / "evidence.json").get("text", verdict["summary"]) if verdict else ""),
     )
 
 
-def _totals_from(events: list[Event]) -> Totals:
+def _totals_from(events: list[Event], spans: dict[int, list[Span]]) -> Totals:
     """For a run that kept none. A restart counts only from the failure to the next launch."""
     counts = Counter(event.name for event in events)
     lost, failed_at = 0.0, None
@@ -142,8 +147,12 @@ def _totals_from(events: list[Event]) -> Totals:
             failed_at = event.time
         elif event.name in ("launched", "regrouped") and failed_at is not None:
             lost, failed_at = lost + (event.time - failed_at) * (event.name == "launched"), None
-    step = max((int(event.fields.get("step") or 0) for event in events), default=0)
-    return Totals(step, counts["skip"], counts["restarting"], {"restart": lost} if lost else {})
+    steps = [int(event.fields.get("step") or 0) for event in events] + [
+        own[-1].step for own in spans.values()
+    ]
+    return Totals(
+        max(steps, default=0), counts["skip"], counts["restarting"], {"restart": lost} if lost else {}
+    )
 
 
 def _number(value: object) -> Any:
@@ -152,11 +161,21 @@ def _number(value: object) -> Any:
     return value
 
 
-def _object(path: Path) -> dict[str, Any]:
+def _object(path: Path, tries: int = 3) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:
         return {}
+    except (json.JSONDecodeError, UnicodeDecodeError):  # as after a host's crash
+        _say_once(f"{path} is damaged, and is left out")
+        return {}
+    except OSError as error:
+        if error.errno != errno.ESTALE or tries == 1:  # on NFS, its host has just replaced it
+            raise
+        return _object(path, tries - 1)
+
+
+_say_once = functools.cache(say)
 
 
 def _lines(path: Path) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Prints the supervisor's events, and keeps them in the run directory."""
 
+import contextlib
 import functools
 import json
 import os
@@ -13,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from instep._core import Event, EventKind, Program, Supervisor, survey_of
+from instep.launch._messages import plain
 from instep.launch._plan import Plan
 from instep.launch._pruning import prune_old_runs
 from instep.launch._runs import STATE
+from instep.report._bulletin import Bulletin
 from instep.report._disk import Disk, SourceLines, shorten
 from instep.report._state import discard_state, note_finish, save_copies
 from instep.report._trimming import MOST_BYTES, trim_events
@@ -27,6 +30,10 @@ EVIDENCE_FILE = "evidence.json"
 EVENTS_FILE = "events.jsonl"
 
 _ALERT_LIMIT = timedelta(seconds=30)
+_REGROUPED = "all ranks have made a new group, and go on"
+
+# Is given each event that is for a log: its name, its text and its details.
+OnEvent = Callable[[str, str, dict[str, Any]], None]
 
 
 @dataclass(frozen=True)
@@ -43,10 +50,19 @@ class Outcome:
 
 
 class Reporter:
-    def __init__(self, plan: Plan, supervisor: Supervisor, on_launch: Callable[[list[int]], None]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        supervisor: Supervisor,
+        bulletin: Bulletin,
+        on_launch: Callable[[list[int]], None],
+        on_event: OnEvent,
+    ) -> None:
         self._plan = plan
         self._supervisor = supervisor
+        self._bulletin = bulletin
         self._on_launch = on_launch
+        self._on_event = on_event
         # Not a method, since a cycle would keep the supervisor's threads and descriptors after its job.
         self._say = functools.partial(_say, supervisor)
         self._disk = Disk(plan.run_dir, self._say)
@@ -98,22 +114,22 @@ class Reporter:
     def _tell_saved(self, path: str) -> None:
         in_run = Path(path).is_relative_to(self._plan.shared_dir.absolute() / STATE)
         flag = f" with --run-dir {shlex.quote(str(self._plan.shared_dir))}" if in_run else ""
-        print(f"instep: saved {path}. To go on from it, run again{flag}.", file=sys.stderr)
+        print(f"instep: saved {plain(path)}. To go on from it, run again{plain(flag)}.", file=sys.stderr)
 
     def _report(self, event: Event) -> None:
         match event.kind:
             case EventKind.verdict:
                 self._report_verdict(event)
             case EventKind.notice | EventKind.warning:
-                self._supervisor.say(event.format(self._lookup_for(event), b""))
-                about = event.about
-                self._log(event.kind.name, summary=about["summary"], hint=about["hint"], ranks=about["ranks"])
+                self._supervisor.say(text := event.format(self._lookup_for(event), b""))
+                about = {key: event.about[key] for key in ("summary", "hint", "ranks")}
+                self._announce(event.kind.name, os.fsdecode(text), **about)
             case EventKind.message:
                 self._say(event.text)
-                self._log("message", text=event.text)
+                self._announce("message", event.text, text=event.text)
             case EventKind.regrouped:
-                self._say("all ranks have made a new group, and go on")
-                self._log("regrouped")
+                self._say(_REGROUPED)
+                self._announce("regrouped", _REGROUPED)
                 self._watcher.verdict = None
             case EventKind.echo:
                 self._disk.append(f"logs/rank-{event.number}-follow-on.log", event.text)
@@ -136,12 +152,16 @@ class Reporter:
                 if event.name == "steps_lost":
                     self._watcher.tally.note_lost_commits(fields["steps"])
                 self._log(event.name, text=event.text, **fields)
+                # A note from Python has fields, and is in its rank's log already.
+                (self._on_event if event.fields else self._post)(event.name, event.text, fields)
             case EventKind.rank_ended:
                 self._log("rank_ended", rank=event.number, how=event.text)
             case EventKind.restarting:
-                self._say(f"starting again: {event.text}")
-                self._log("restarting", attempt=event.number, reason=event.text)
-                self._watcher.tally.note_restart()
+                self._say(words := f"starting again: {event.text}")
+                # A rank that was killed has no verdict in its log.
+                words += f" ({self._watcher.verdict})" if self._watcher.verdict else ""
+                self._announce("restarting", words, attempt=event.number, reason=event.text)
+                self._watcher.tally.note_restart(time.time())
                 self._watcher.verdict = None
                 self._disk.submit(functools.partial(self._plan.prepare_attempt, event.number))
             case EventKind.launched:
@@ -154,7 +174,7 @@ class Reporter:
         text = f"{event.text}: {losses}"
         if self._watcher.verdict is None:  # which stays the last word
             self._say(text)
-        self._log(event.name, text=text, **json.loads(event.fields), **numbers)
+        self._announce(event.name, text, text=text, **json.loads(event.fields), **numbers)
 
     def _report_verdict(self, event: Event) -> None:
         lookup, about, details = self._lookup_for(event), event.about, event.details
@@ -168,7 +188,7 @@ class Reporter:
         text = os.fsdecode(event.format(lookup, b""))
         self._disk.replace(EVIDENCE_FILE, lambda: self._evidence(text, details))
         self._disk.replace(VERDICT_FILE, lambda: json.dumps(fields, indent=2) + "\n")
-        self._log("verdict", **about)
+        self._announce("verdict", os.fsdecode(self._verdict.text), **about)
         self._watcher.note_verdict(about["summary"], {rank["pid"] for rank in details})
         if command := self._plan.policy.on_verdict:
             path = shlex.quote(str(self._plan.run_dir / VERDICT_FILE))
@@ -199,6 +219,16 @@ class Reporter:
             lines.get((file, line), "").encode(errors="replace"),
         )
 
+    def _announce(self, event: str, printed: str, /, **fields: Any) -> None:
+        """For an event of the supervisor's own, which no rank knows of."""
+        self._log(event, **fields)
+        self._post(event, printed.removeprefix("instep: ").rstrip(), fields)
+
+    def _post(self, event: str, text: str, fields: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError):  # `ulimit -f` holds for memory too
+            self._bulletin.post(event, text, fields)
+        self._on_event(event, text, fields)
+
     def _log(self, event: str, /, **fields: Any) -> None:
         line = json.dumps({"time": time.time(), "event": event} | fields) + "\n"
         self._disk.append(EVENTS_FILE, line)
@@ -209,4 +239,4 @@ class Reporter:
 
 
 def _say(supervisor: Supervisor, text: str) -> None:
-    supervisor.say(os.fsencode(f"instep: {text}\n"))
+    supervisor.say(os.fsencode(f"instep: {plain(text)}\n"))

@@ -1,17 +1,17 @@
 """Lays a run's status out as lines of text."""
 
 import os
-import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from rich.cells import cell_len
+from rich.console import Console
 from rich.text import Text
 
 from instep._core import printable
 from instep.report._history import Totals
 from instep.report._status import LONG_WAIT
-from instep.report._wording import counted, duration, losses, name_ranks
+from instep.report._wording import counted, duration, losses, name_ranks, unseen_waits
 
 Status = dict[str, Any]
 Rank = dict[str, Any]
@@ -22,11 +22,7 @@ _LEAST_DOING = 12
 
 def draw(status: Status, width: int, height: int | None = None) -> list[Text]:
     """Past `height`, the ranks that look like the rest are left out."""
-    lines = [
-        Text(part, style)
-        for line, style in _headlines(status)
-        for part in textwrap.wrap(_safe(line), width, subsequent_indent="  ")
-    ]
+    lines = [part for line, style in _headlines(status) for part in _wrapped(line, style, width)]
     if not (ranks := status["ranks"]):
         return lines
     awaited = set((status["waited_for"] or {}).get("ranks", ()))
@@ -39,6 +35,15 @@ def draw(status: Status, width: int, height: int | None = None) -> list[Text]:
     if len(shown) < len(ranks):
         lines.append(Text(f"and {len(ranks) - len(shown)} more ranks; `instep status` lists all", "dim"))
     return lines
+
+
+def _wrapped(line: str, style: str, width: int) -> Iterator[Text]:
+    """By cells, of which a character may take two."""
+    text = Text(_safe(line))
+    for number, part in enumerate(
+        [text] if text.cell_len <= width else text.wrap(Console(), max(width - 2, 2))
+    ):
+        yield Text("  " * (number > 0) + part.plain.rstrip(), style)
 
 
 def _headlines(status: Status) -> Iterator[tuple[str, str]]:
@@ -61,7 +66,8 @@ def _headlines(status: Status) -> Iterator[tuple[str, str]]:
             "",
         )
     if status["verdict"]:
-        yield f"Verdict: {status['verdict']}. See `instep explain {status['run']}`.", "red"
+        yield f"Verdict: {status['verdict']}", "red"
+        yield f"Stacks and logs: instep explain {status['run']}", ""
     if status["state"] == "running" and (stale := [rank["rank"] for rank in ranks if rank["stale"]]):
         yield f"No news of {name_ranks(stale)}, whose host has stopped writing.", "red"
     if 0 < len(ranks) < status["world_size"]:
@@ -69,6 +75,8 @@ def _headlines(status: Status) -> Iterator[tuple[str, str]]:
         yield f"The job has {status['world_size']} ranks. The others {others}.", ""
     if waited := status["waited_for"]:
         yield _sentence_for(waited, whole=len(ranks) == status["world_size"]), "yellow"
+    if any(rank.get("on_device") for rank in ranks):
+        yield unseen_waits(several_hosts=bool(_hosts(ranks))), "dim"
 
 
 def _sentence_for(waited: dict[str, Any], *, whole: bool) -> str:
@@ -127,9 +135,10 @@ def _numbers(rank: Rank, awaited: bool) -> tuple[str, ...]:
 
 def _doing(rank: Rank) -> str:
     state, what = rank["state"], rank["what"]
-    text = {"peers": what, "data": "loading data"}.get(state, f"{state} {what}".rstrip())
+    how = "" if state != "ended" or not what else "with " if what.startswith("status") else "by "
+    text = {"peers": what, "data": "loading data"}.get(state, f"{state} {how}{what}".rstrip())
     text += f", {duration(rank['waited'])}" if rank["waited"] >= LONG_WAIT else ""
-    return _safe(f"was {text}" if rank["stale"] and state != "peers" else text)
+    return _safe(f"last seen: {text}" if rank["stale"] else text)
 
 
 def _place(rank: Rank) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 from instep.report._history import Totals
 from instep.report._wording import losses
 
+_COMMITS = "committed steps"
+
 
 class Tally:
     def __init__(self, started: float) -> None:
@@ -13,6 +15,7 @@ class Tally:
         self._summed_up = Totals()
         self._outage: tuple[str, float] | None = "start", started  # its cause, and when it began
         self._stepped_at = started
+        self._counts = ""
         self._timed_steps = 0
         self._stepping = 0.0
 
@@ -21,15 +24,20 @@ class Tally:
         if not stepped:
             return
         first = stepped[0]
-        self.totals.step = max(rank["step"] for rank in stepped)
+        # After a restart, a Job's first backward pass is not its step 1.
+        if first["counts"] == _COMMITS or self._counts != _COMMITS:
+            self.totals.step, self._counts = max(rank["step"] for rank in stepped), first["counts"]
         self._stepped_at = now - min(rank["idle"] for rank in stepped)
         self._end_outage(self._stepped_at - first["steps"] * self._step_time)
         self._timed_steps += first["timed"]
         self._stepping += first["stepping"]
 
-    def note_restart(self) -> None:
+    def note_restart(self, now: float) -> None:
         self.totals.restarts += 1
-        self._outage = self._outage or ("restart", self._stepped_at)
+        cause, since = self._outage or ("restart", self._stepped_at)
+        if cause == "start":  # it was in vain, and another follows
+            self._lose("restart", now - since)
+        self._outage = cause, now if cause == "start" else since
 
     def note_skip(self, seconds: float) -> None:
         self.totals.skips += 1
@@ -38,9 +46,10 @@ class Tally:
     def note_lost_commits(self, steps: int) -> None:
         self._lose("redo", steps * self._step_time)
 
-    def note_end(self, now: float) -> None:
-        if self._outage and self._outage[0] == "restart":
-            self._end_outage(now)
+    def note_end(self, now: float, *, in_verdict: bool) -> None:
+        cause, since = self._outage or ("", self._stepped_at)
+        if cause == "restart" or in_verdict:
+            self._lose(cause if cause == "restart" else "failure", now - since)
 
     def sum_up(self, now: float) -> tuple[str, dict[str, float]]:
         """What was lost since the last call, as words and as numbers."""

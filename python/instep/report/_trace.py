@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from instep.report._accounts import Moment, command_of, end_of, moments_of, plain
+from instep.launch._messages import plain
+from instep.report._accounts import Moment, command_of, end_of, moments_of
 from instep.report._history import History, Span
 
 Entry = dict[str, Any]

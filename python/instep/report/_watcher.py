@@ -16,7 +16,7 @@ _WINDOW = 10  # surveys, over which shares and rates are taken
 # A rank that has not stepped for this many seconds, and for this many usual steps, has no rate.
 _STANDSTILL = 5
 _STEPS_IN_STANDSTILL = 3
-_SHOWN = ("rank", "pid", "state", "what", "awaits", "counts", "step", "memory")
+_SHOWN = ("rank", "pid", "state", "what", "awaits", "counts", "step", "memory", "on_device")
 
 
 class Watcher:
@@ -60,7 +60,7 @@ class Watcher:
         self.verdict, self._convicted = summary, pids
 
     def end(self, status: int) -> None:
-        self.tally.note_end(time.time())
+        self.tally.note_end(time.time(), in_verdict=bool(status and self.verdict))
         self._status["ranks"] = self._last_ranks
         self._write(status)
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from instep.report import _logging
 from instep.spawning import _parcels, _pool, _wire
 from instep.spawning._streams import Stream
 from instep.warm import is_late
@@ -119,6 +120,8 @@ class Exchange:
                             asker.close()
                     elif (message := _wire.receive(host.link)[0]) is None or "status" in message:
                         return message
+                    elif "event" in message:
+                        _logging.log(*message["event"])
                     elif "pids" in message:
                         self.pids = message["pids"]
                         on_launch()

@@ -6,7 +6,7 @@ import shutil
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from instep._core import Keeper
@@ -91,7 +91,7 @@ class _Host:
                 self._warmth = Warmth(plan)
                 self._warmth.parent.start()  # from this thread, which outlives each job's
             warmth = self._warmth if plan.may_fork and self._forking_works else None
-            outcome = run(plan, self._keeper, self._scratch, warmth, self._tell_pids)
+            outcome = run(plan, self._keeper, self._scratch, warmth, self._tell_pids, self._tell_event)
         verdict = outcome.verdict
         return {
             "status": outcome.status,
@@ -110,6 +110,10 @@ class _Host:
 
     def _tell_pids(self, pids: list[int]) -> None:
         _wire.send(self._link, {"pids": pids})
+
+    def _tell_event(self, event: str, text: str, details: dict[str, Any]) -> None:
+        with suppress(ConnectionError):  # the job stops when its caller has gone
+            _wire.send(self._link, {"event": [event, text, details]})
 
 
 def _use_streams(sources: dict[int, int | None]) -> None:

@@ -1,18 +1,21 @@
 """How a run's files read, and the bounds on their size."""
 
+import errno
 import json
 import random
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 import harness
-from instep.report import _watcher
+from instep.report import _status, _watcher
 from instep.report._disk import Disk
 from instep.report._history import read_history
 from instep.report._screen import draw
 from instep.report._status import read_status
+from instep.report._tally import Tally
 from instep.report._timeline import MOST_SLICES, Slice, coarsen
 from instep.report._trimming import trim_events
 
@@ -34,6 +37,7 @@ def survey(rank, **changes):
         "step": 1_234_567,
         "idle": 0.01,
         "memory": 12 << 30,
+        "on_device": False,
         "steps": 4,
         "timed": 4,
         "stepping": 1.0,
@@ -63,6 +67,10 @@ def change_status(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def drawn(status):
+    return "\n".join(line.plain for line in draw(status, 80))
+
+
 def test_sixty_four_ranks_fit_eighty_columns_and_a_screen(tmp_path):
     ranks = [survey(rank) for rank in range(64)]
     ranks[41] = survey(41, state="data", peers=0, data=0.9, file="/data/" + "名" * 90 + ".py", line=7)
@@ -89,7 +97,7 @@ def test_users_text_stays_text(tmp_path, env):
     assert ("\x1b" in shown) == ("FORCE_COLOR" in env)
 
 
-def test_hosts_of_other_launches_and_generations_are_left_out_and_silent_ones_named(tmp_path):
+def test_hosts_of_other_launches_and_generations_are_left_out_and_silent_ones_named(tmp_path, monkeypatch):
     def host(name, rank, job="a0", generation=2):
         facts = {"host": name, "job": job, "generation": generation, "world_size": 3}
         return write_host(tmp_path / "run/hosts" / name, [[survey(rank)]], run=name, **facts)
@@ -101,10 +109,59 @@ def test_hosts_of_other_launches_and_generations_are_left_out_and_silent_ones_na
     (tmp_path / "run/instep-run.json").touch()
     status = status_of(tmp_path, tmp_path / "run")
     assert [(rank["host"], rank["stale"]) for rank in status["ranks"]] == [("a0", False), ("a1", True)]
-    shown = text_of(tmp_path, tmp_path / "run")
-    assert "No news of rank 1" in shown and "The job has 3 ranks" in shown
+    assert "No news of rank 1" in drawn(status) and "The job has 3 ranks" in drawn(status)
+    monkeypatch.setattr(_status, "_TIME_TO_CHANGE", 0)
     change_status(first, time=time.time() - 30)
-    assert "has written nothing for" in text_of(tmp_path, tmp_path / "run")
+    assert "has written nothing for" in drawn(read_status(first))
+
+
+def test_file_that_changes_is_fresh_and_one_that_does_not_goes_stale_whatever_its_clock(
+    tmp_path, monkeypatch
+):
+    folder = write_host(tmp_path / "run", [[survey(0)]])
+    change_status(folder, time=time.time() - 3600)
+    monkeypatch.setattr(time, "sleep", lambda _: change_status(folder, time=time.time() - 3600))
+    status = read_status(folder)
+    assert (status["state"], status["ranks"][0]["stale"]) == ("running", False) and status["age"] < 1
+
+    monkeypatch.undo()
+    change_status(folder, time=time.time() + 3600)
+    statuses, later = _status.follow_status(folder), time.monotonic() + 60
+    assert next(statuses)["state"] == "running"
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert next(statuses)["state"] == "stale"
+
+
+def test_file_that_nfs_has_just_replaced_is_read_again(tmp_path, monkeypatch):
+    folder, read = write_host(tmp_path / "run", [[survey(0)]]), Path.read_bytes
+
+    def fail_once(_):
+        monkeypatch.setattr(Path, "read_bytes", read)
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr(Path, "read_bytes", fail_once)
+    assert read_status(folder)["totals"]["step"] == 1_234_567
+
+
+def test_verdict_in_wide_characters_is_wrapped_whole(tmp_path):
+    folder = write_host(tmp_path / "run", [[survey(0)]])
+    change_status(folder, verdict="rank 0 raised ValueError: " + "名前 " * 40)
+    lines = draw(read_status(folder), 80)
+    assert max(line.cell_len for line in lines) <= 80 and "".join(map(str, lines)).count("名前") == 40
+
+
+def test_time_lost_has_a_start_in_vain_a_restart_and_the_hang_that_ended_the_run():
+    tally = Tally(0)
+    tally.note_restart(20)
+    tally.note_survey([survey(0, counts="committed steps", step=1, steps=1, timed=0, stepping=0, idle=0)], 25)
+    tally.note_survey([survey(0, counts="committed steps", step=500, idle=2)], 102)
+    tally.note_restart(104)
+    tally.note_survey(
+        [survey(0, counts="backward passes", step=1, steps=1, timed=0, stepping=0, idle=0)], 110
+    )
+    tally.note_end(1910, in_verdict=True)
+    assert tally.totals.lost == {"restart": 20 + 9.75, "start": 5, "failure": 1800}
+    assert (tally.totals.step, tally.totals.restarts) == (500, 2)
 
 
 def test_run_directory_of_the_first_release_opens(tmp_path):
@@ -125,11 +182,25 @@ def test_run_directory_of_the_first_release_opens(tmp_path):
     assert "with status 0, after 20 s." in text_of(tmp_path, tmp_path)
 
 
-@pytest.mark.parametrize("text", ["{", "[1]", '{"time": "x"}'])
+@pytest.mark.parametrize("text", ["[1]", '{"time": "x"}'])
 def test_damaged_status_gets_one_line(tmp_path, text):
     (tmp_path / "status.json").write_text(text)
     result = harness.run_instep(tmp_path, "status", tmp_path)
     assert result.status == 1 and "are damaged" in result.stderr and len(result.stderr.splitlines()) == 1
+
+
+def test_files_that_a_crash_has_torn_are_left_out_and_top_ends_in_a_pipe(tmp_path):
+    folder = write_host(tmp_path / "run\x1b[2J", [[survey(0)]], ended=1)
+    (folder / "instep-run.json").write_text(json.dumps({"id": "abc", "started": time.time() - 3600}))
+    (folder / "status.json").write_bytes(b"")
+    (folder / "verdict.json").write_bytes(b'{"summary": "\xe5')
+    with (folder / "timeline.jsonl").open("ab") as file:
+        file.write(b'{"start":1\0\0\0')
+    report = harness.run_instep(tmp_path, "report", folder, "-o", "-")
+    assert report.status == 0 and "1,234,567" in report.stdout
+    assert report.stderr.count("is damaged, and is left out") == 2 and "\x1b" not in report.stderr
+    top = harness.run_instep(tmp_path, "top", folder)
+    assert top.status == 1 and top.stdout.count("has written no status") == 1
 
 
 def test_timeline_on_disk_is_bounded_and_keeps_its_totals(tmp_path):

@@ -21,8 +21,8 @@ from .commands import events_of, status_of, text_of
 
 # The last rank is slow in the way that its argument names. It rests while `hold` exists.
 TRAINING = """
-    import itertools, os, sys, time, torch, torch.distributed as dist
-    dist.init_process_group("gloo")
+    import logging, os, sys, time, torch, torch.distributed as dist
+    dist.init_process_group("gloo"); logging.basicConfig(filename=f"{dist.get_rank()}.log")
     odd = dist.get_rank() == dist.get_world_size() - 1
     class Samples(torch.utils.data.IterableDataset):
         def __iter__(self):
@@ -48,6 +48,7 @@ def test_unedited_script_is_seen_from_its_first_step_to_its_end(start_instep, sc
     running = start_instep("run", "--nproc-per-node", 2, "--stall-notice", 6, script(TRAINING), "data")
     running.wait_for(SLOW.format(1, "data"), timeout=150)
     run_dir = running.run_dir
+    harness.eventually(lambda: "WARNING:instep:rank 1 is steadily slower" in (tmp_path / "0.log").read_text())
 
     status = status_of(tmp_path, run_dir)
     fast, slow = status["ranks"]
@@ -127,6 +128,90 @@ def test_equal_ranks_with_too_few_cores_get_no_warning(instep, script, flags):
     assert result.status == 0 and "slower" not in result.stderr
     ranks = read_status(result.run_dir)["ranks"]
     assert all(rank["counts"] == "backward passes" and rank["step"] > 20 for rank in ranks)
+
+
+UNEVEN_BY_DESIGN = {
+    "validation": """
+        for step in range(1, 361):
+            time.sleep(0.02)
+            dist.all_reduce(values)
+            optimizer.step()
+            time.sleep(1 if step % 30 == 0 and rank == 0 else 0)
+    """,
+    "pipeline": """
+        for step in range(120):
+            dist.recv(values, 0) if rank else None
+            time.sleep(0.09 if rank else 0.03)
+            dist.send(values, 1 - rank)
+            None if rank else dist.recv(values, 1)
+            optimizer.step()
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNEVEN_BY_DESIGN)
+def test_ranks_that_differ_by_design_get_no_warning(instep, script, name):
+    start = """
+        import time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        rank, values = dist.get_rank(), torch.zeros(1)
+        optimizer = torch.optim.SGD([values], lr=1)"""
+    training = script(start + UNEVEN_BY_DESIGN[name])
+    result = instep("run", "--nproc-per-node", 2, "--stall-notice", 6, training, timeout=200)
+    assert (result.status, result.stderr) == (0, "")
+    waits = sorted(sum(span.peers for span in spans) for spans in read_history(result.run_dir).spans.values())
+    assert waits[1] - waits[0] > 4
+
+
+# Its ranks wait in `item()`. The last one is slow by its argument, and rests while `hold` exists.
+ON_NCCL = """
+    import os, sys, time, torch, torch.distributed as dist, nccl_like
+    dist.init_process_group("nccl_like")
+    odd, done = dist.get_rank() == 1, torch.zeros(1)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    while not done.item():  # line 5
+        time.sleep(float(sys.argv[1]) if odd else 0.1)  # line 6
+        while odd and os.path.exists("hold"): time.sleep(0.05)
+        optimizer.step()
+        dist.all_reduce(done.fill_(os.path.exists("done")))
+"""
+
+
+def hold_and_check_the_wait(tmp_path, run_dir, hold):
+    hold.touch()
+    harness.eventually(lambda: ((read_status(run_dir)["waited_for"] or {}).get("seconds") or 0) > 3)
+    shown = text_of(tmp_path, run_dir)
+    assert re.search(r"The others have waited \S+ s for rank 1\.\nOn NCCL, the first", shown)
+    assert re.search(r"all_reduce, \S+ s +\S*train.py:5", shown)
+    hold.unlink()
+
+
+@pytest.mark.slow
+def test_waits_on_nccl_are_seen_and_its_slow_rank_is_named(start_instep, script, tmp_path, nccl_like):
+    running = start_instep("run", "--nproc-per-node", 2, "--stall-notice", 6, script(ON_NCCL), 0.5)
+    running.wait_for(SLOW.format(1, "compute"), timeout=150)
+    fast, slow = (rank["shares"] for rank in read_status(running.run_dir)["ranks"])
+    assert 0.25 < fast["peers"] < 0.8 and slow["peers"] < 0.2 and sum(fast.values()) == pytest.approx(1, 1e-3)
+    hold_and_check_the_wait(tmp_path, running.run_dir, tmp_path / "hold")
+    (tmp_path / "done").touch()
+    assert "train.py:6" in running.wait().stderr
+    assert "On NCCL, the first 50 ms" in harness.run_instep(tmp_path, "report", "-o", "-").stdout
+
+
+@pytest.mark.slow
+def test_long_waits_on_nccl_are_seen_across_hosts_and_equal_ranks_do_not_wait(tmp_path, guard, nccl_like):
+    with Hosts(tmp_path) as hosts:
+        hosts.write(ON_NCCL)
+        _, second = hosts.start(
+            2, "--run-dir", hosts.shared, "--stall-notice", 6, command=["train.py", "0.1"]
+        )
+        run_dir = hosts.shared / "hosts/host0"
+        harness.eventually(lambda: read_status(run_dir)["totals"]["step"] > 80, timeout=150)
+        assert all(rank["shares"]["peers"] < 0.2 for rank in read_status(run_dir)["ranks"])
+        hold_and_check_the_wait(tmp_path, run_dir, second.folder / "hold")
+        (second.folder / "done").touch()
+        assert all(result.status == 0 and "slower" not in result.stderr for result in hosts.wait())
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable, Sequence
 
-from instep.report._accounts import plain
+from instep.launch._messages import plain
 
 
 class Markup(str):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from instep.report._accounts import Moment, command_of, end_of, moments_of
 from instep.report._history import History
-from instep.report._wording import counted, duration
+from instep.report._wording import counted, duration, unseen_waits
 from instep.report.page import _charts, _tables
 from instep.report.page._columns import Window
 from instep.report.page._markup import Markup, tag
@@ -79,6 +79,8 @@ def _charts_of(history: History, moments: list[Moment], window: Window) -> Itera
     if not history.spans:
         legend = tag("small", "This run has recorded nothing of its ranks.")
     yield _section("Timeline", _charts.timeline(history, moments, window), legend)
+    if history.on_device:
+        yield tag("p", unseen_waits(several_hosts=bool(history.hosts)))
     if chart := _charts.step_times(history, window):
         yield _section("Step time", chart, _legend({"mean": "mean", "slowest": "slowest second of any rank"}))
 

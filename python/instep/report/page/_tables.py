@@ -16,6 +16,7 @@ _CAUSES = {
     "restart": "restarts",
     "skip": "skipped steps",
     "redo": "steps done again",
+    "failure": "from the last step to the failed end",
 }
 _ROWS_IN_SIGHT = 12
 _MOST_ROWS = 1000
