@@ -1,6 +1,9 @@
-"""Drives a headless Chromium through its DevTools pipe. It can reach no host."""
+"""Drives a headless Chromium through its DevTools pipe. It can reach no host but a test's own server."""
 
 import base64
+import contextlib
+import functools
+import http.server
 import itertools
 import json
 import os
@@ -8,19 +11,33 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 
 import pytest
 
+_OWN_SERVER = "test.localhost"
 _FLAGS = (
     "--headless",
     "--no-sandbox",  # it has none for root
     "--disable-gpu",
     "--disable-background-networking",
     "--disable-component-update",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    f"--host-resolver-rules=MAP {_OWN_SERVER} 127.0.0.1, MAP * ~NOTFOUND",
     "--no-proxy-server",
     "--remote-debugging-pipe",
 )
+
+
+@contextlib.contextmanager
+def serving(folder):
+    """Gives the folder's address."""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://{_OWN_SERVER}:{server.server_port}/"
+        finally:
+            server.shutdown()
 
 
 class Browser:
@@ -46,7 +63,7 @@ class Browser:
         self._process.wait()
         self._socket.close()
 
-    def open(self, path, width=1100):
+    def open(self, address, width=1100):
         """The page's own policy is lifted, so that it cannot hide a fault in the escaping."""
         self._session = {}
         target = self.call("Target.createTarget", url="about:blank")
@@ -58,7 +75,7 @@ class Browser:
             "Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False
         )
         self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
+        self.call("Page.navigate", url=address)
         self.evaluate(
             "new Promise(done => document.readyState == 'complete' ? done() : (onload = () => done()))"
         )
