@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from instep.rank import _boot
 from instep.source import _main
-from instep.warm import _record, change_environment, differences, without_late_variables
+from instep.warm import _rank_readers, _record, change_environment, differences, without_late_variables
 from instep.warm._preload import Preloader
 
 # What instep itself imports in every rank, or in one that fails.
@@ -49,6 +49,7 @@ def begin(
 
     expected = without_late_variables(os.environ)
     change_environment(differences(os.environ, environment) | preloader.library_changes)
+    _rank_readers.read_again()
     threading.main_thread()._native_id = os.getpid()  # type: ignore[attr-defined]
     importlib.invalidate_caches()
     sys.orig_argv, sys.argv = argv, argv[2:]

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from instep.rank import _boot, _imports
 from instep.source import _libraries
-from instep.warm import _hazards, _record, change_environment, differences, is_late
+from instep.warm import _hazards, _rank_readers, _record, change_environment, differences, is_late
 
 Changes = Mapping[str, str | None]
 
@@ -151,7 +151,8 @@ def _noting_reads(names: set[str]) -> Iterator[None]:
     stock = kind.__getitem__
 
     def get_and_note(environment: "os._Environ[str]", name: str) -> str:
-        if not (text := os.fsdecode(name)).startswith("_INSTEP_"):
+        text = os.fsdecode(name)
+        if not (text.startswith("_INSTEP_") or _rank_readers.can_read_again(sys._getframe(1))):
             names.add(text)
         return stock(environment, name)
 

@@ -85,3 +85,17 @@ def test_torch_is_not_imported_ahead_of_a_module_that_came_before_it(follow):
     before, around = ([("library", "", {}), ("torch", container, {})] for container in ("", "library"))
     assert follow("", before, left_out=["library"]).startswith("library is imported before torch")
     assert follow("import torch", around, left_out=["library"]) == "has torch"
+
+
+@pytest.mark.parametrize("asks_too", [False, True])
+def test_lightnings_own_reading_of_the_rank_does_not_leave_it_out(follow, script, asks_too):
+    reader = """
+        import os
+        def rank_zero_only(): ...
+        def _get_rank(): return os.environ.get("RANK")
+        rank_zero_only.rank = _get_rank()
+    """
+    script("", "site-packages/lightning/__init__.py")
+    script(reader, "site-packages/lightning/fabric/utilities/rank_zero.py")
+    library = "from lightning.fabric.utilities import rank_zero" + "; rank_zero._get_rank()" * asks_too
+    assert follow(library, TORCH_THEN_LIBRARY) == ("leaves out library" if asks_too else "has library torch")
