@@ -12,8 +12,7 @@ except ModuleNotFoundError as error:
         "instep.lightning needs Lightning: pip install lightning", name="lightning"
     ) from None
 
-from instep.resuming import _custody
-from instep.trainers._lightning_fit import Fit
+from instep.trainers._lightning_fit import Fit, is_tuning
 from instep.trainers._options import Options
 
 __all__ = ["Resilient"]
@@ -24,7 +23,7 @@ class Resilient(Callback):  # type: ignore[misc]
 
     `checkpoint_dir`, `checkpoint_every`, `keep` and `name` are those of `instep.Job`. The checkpoints are
     Lightning's. `undo` says whether to copy the state before each step's first update, which a step needs
-    if it communicates after that; by default only several optimizers, or LBFGS, get it.
+    if it communicates after that; by default manual optimization and LBFGS get it.
     """
 
     def __init__(
@@ -47,8 +46,7 @@ class Resilient(Callback):  # type: ignore[misc]
             return
         if sum(isinstance(it, Resilient) for it in trainer.callbacks) > 1:
             raise ValueError("a Trainer takes only one Resilient callback")
-        settings = self._options.for_next_job()
-        if _custody.is_needed(settings):
+        if (settings := self._options.for_next_job()) and not is_tuning(trainer):
             # The step must count before another callback can wait for a rank that is gone.
             trainer.callbacks = [self, *(it for it in trainer.callbacks if it is not self)]
             self._fit = Fit(trainer, settings, self._undo)
@@ -57,9 +55,13 @@ class Resilient(Callback):  # type: ignore[misc]
         if self._fit:
             self._fit.begin()
 
+    def on_train_epoch_start(self, *_: Any) -> None:
+        if self._fit:
+            self._fit.start_epoch()
+
     def on_train_batch_end(self, *_: Any) -> None:
         if self._fit:
-            self._fit.steps.after_update()
+            self._fit.end_batch()
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -72,10 +74,6 @@ class Resilient(Callback):  # type: ignore[misc]
 
     def on_exception(self, *_: Any) -> None:
         self._close()
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":  # a Tuner's run has no `on_fit_end`
-            self._close()
 
     def _close(self) -> None:
         fit, self._fit = self._fit, None

@@ -13,7 +13,6 @@ except ModuleNotFoundError as error:
     ) from None
 
 from instep._core import Refused
-from instep.resuming import _custody
 from instep.trainers._options import Options
 from instep.trainers._transformers_run import Run
 
@@ -45,7 +44,7 @@ class Resilient(TrainerCallback):  # type: ignore[misc]
             raise ValueError("checkpoint() takes the Trainer that has this Resilient among its callbacks")
         if not self._is_prepared:
             settings = self._options.for_next_job()
-            self._run = Run(trainer, settings) if _custody.is_needed(settings) else None
+            self._run = Run(trainer, settings) if settings else None
             self._was_asked = True
         return self._run.folder if self._run else None
 

@@ -36,6 +36,10 @@ class TrainerState(State):
             raise refusal_of_shards(self.sharded_by)
         self.small, self.loose_parameters = self.others, []
 
+    def large_dicts(self) -> list[str]:
+        """The only one is not the user's."""
+        return []
+
 
 class TrainerCustody(Custody):
     found: Checkpoint | None = None  # until the framework has loaded it

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from instep.job import _random
@@ -43,9 +44,10 @@ class Data:
     def reopen(self) -> None:
         steps, combined, fetcher = self._steps, self._loop._combined_loader, self._loop._data_fetcher
         loaders, taken = combined.flattened, steps.shared["taken"]
-        states = [] if steps.resized else steps.own["loaders"]
+        # No loader's state has the order of a sampler that Lightning has wrapped.
+        states = [] if steps.resized or len(self._sources) > len(loaders) else steps.own["loaders"]
         self._opening, self._unread, self._before_prefetch = None, self._counted - taken, states
-        steps.rewind(loaders)
+        steps.rewind(self._sources)
         if len(states) == len(loaders):
             combined._load_state_dicts(states)
             iter(fetcher)
@@ -65,19 +67,26 @@ class Data:
     def _counted(self) -> int:
         return int(self._loop.epoch_loop.batch_progress.current.ready)
 
+    @property
+    def _sources(self) -> list[Any]:
+        """The loaders, and the samplers that Lightning has wrapped to deal them out."""
+        loaders = self._loop._combined_loader.flattened
+        parts = (part for loader in loaders for part in _place.parts_of(loader))
+        return [*loaders, *(it.dataset._sampler for it in parts if isinstance(it, DistributedSamplerWrapper))]
+
     def _can_skip(self, loader: object) -> bool:
         """In the first epoch, hooks may draw numbers between the iterator's making and the sampler's seed."""
         if not (isinstance(loader, DataLoader) and _place.is_indexed(loader)):
             return False
         sampler = getattr(loader if loader.batch_sampler is None else loader.batch_sampler, "sampler", None)
-        return self._trainer.current_epoch > 0 or isinstance(sampler, DistributedSampler | SequentialSampler)
+        return self._trainer.current_epoch > 0 or type(sampler) in (DistributedSampler, SequentialSampler)
 
     def _note_opening(self) -> None:
-        self._opening = self._steps.opening_of(self._loop._combined_loader.flattened)
+        self._opening = self._steps.opening_of(self._sources)
 
     def _start_epoch(self, stock: Stock, fetcher: Any) -> None:
         combined = self._loop._combined_loader
-        opening, earlier = self._steps.opening_of(combined.flattened), combined._iterator
+        opening, earlier = self._steps.opening_of(self._sources), combined._iterator
         stock(fetcher)
         if combined._iterator is not earlier:
             self._opening = opening

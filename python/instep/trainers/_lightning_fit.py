@@ -8,27 +8,36 @@ from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
 from torch.nn.parallel import DistributedDataParallel
 
 from instep._core import Refused
+from instep.job import _random
 from instep.resuming import _donor
 from instep.resuming._checkpoint import Checkpoint
 from instep.resuming._custody import Settings
-from instep.trainers import _lightning_logs, _lightning_state
+from instep.trainers import _lightning_state
 from instep.trainers._custody import refusal_of_shards
 from instep.trainers._lightning_data import Data
+from instep.trainers._lightning_logs import Logs
+from instep.trainers._lightning_saving import Saving
 from instep.trainers._steps import Steps
 from instep.trainers._wrapping import Stock, Wrappers
 
 _DDP_FLAGS = ("require_forward_param_sync", "require_backward_grad_sync")
+_FINDERS = (BatchSizeFinder, LearningRateFinder)
 
 
 class Fit:
     name = "lightning"
     steps: Steps  # from the moment at which Lightning reads its checkpoint
+    _data: Data
+    _found: Checkpoint | None = None  # until the loop stands where it stood
+    _epoch_start: dict[str, Any] | None = None  # the random state before `on_train_epoch_start`
 
     def __init__(self, trainer: Any, settings: Settings, undo: bool | None) -> None:
         strategy = trainer.strategy
@@ -36,25 +45,33 @@ class Fit:
             strategy, DDPStrategy | SingleDeviceStrategy
         ):
             raise refusal_of_shards(type(strategy).__name__)
+        if finder := next((it for it in trainer.callbacks if isinstance(it, _FINDERS)), None):
+            raise Refused(
+                f"a {type(finder).__name__} among the callbacks would discard what Resilient restores. "
+                "Use a Tuner before trainer.fit"
+            )
         self._trainer, self._settings, self._undo = trainer, settings, undo
         self._large: set[str] = set()  # the callbacks whose state a donor gives
-        self._data: Data | None = None
-        self._replays = False
         self._wrappers = Wrappers(f"Lightning {lightning.__version__}")
+        self._saving = Saving(trainer, self._wrappers)
         self._wrappers.around(trainer._checkpoint_connector, "resume_start", self._read_checkpoint)
 
     def shared_state(self) -> dict[str, Any]:
-        assert self._data is not None
         # Under manual optimization DDP shares its buffers only at times.
         flags = {name: getattr(self._ddp, name) for name in _DDP_FLAGS if self._ddp is not None}
         return _lightning_state.at_point(self._trainer, self._large) | {
             "taken": self._data.taken,
+            "length": self._trainer.num_training_batches,
             "ddp": flags,
+            "saving": self._saving.saved(),
         }
 
     def own_state(self) -> dict[str, Any]:
-        assert self._data is not None
-        return {"loaders": self._data.states(), "logged": _lightning_logs.saved(self._trainer)}
+        return {
+            "loaders": self._data.states(),
+            "logged": self._logs.saved(),
+            "epoch_start": self._epoch_start,
+        }
 
     def large_state(self, checkpoint: Checkpoint) -> dict[str, Any]:
         return _lightning_state.whole(self._trainer, checkpoint)
@@ -67,40 +84,53 @@ class Fit:
         if isinstance(fit_loop._data_fetcher, _DataLoaderIterDataFetcher):
             raise Refused("Resilient cannot follow the data of a training_step that takes dataloader_iter")
         self._ddp = trainer.model if isinstance(trainer.model, DistributedDataParallel) else None
+        self._logs = Logs(trainer)
         steps.begin(trainer.lightning_module, trainer.optimizers)
         wrappers.callback(steps.close)
         steps.swaps_weights |= any(map(_averages_weights, trainer.callbacks))
+        is_manual = not trainer.lightning_module.automatic_optimization
         if self._undo is None:
-            self._undo = len(trainer.optimizers) > 1 or any(
-                isinstance(it, torch.optim.LBFGS) for it in trainer.optimizers
-            )
+            self._undo = is_manual or any(isinstance(it, torch.optim.LBFGS) for it in trainer.optimizers)
         wrappers.after(trainer.precision_plugin, "_after_closure", self._before_update)
-        for optimizer in trainer.optimizers:
+        for optimizer in trainer.optimizers if is_manual else ():
             wrappers.enter_context(optimizer.register_step_pre_hook(self._before_bare_update))
         wrappers.around(epoch_loop, "reset", self._reset)
         wrappers.around(epoch_loop, "advance", self._advance)
-        wrappers.before(epoch_loop, "on_advance_end", steps.resume_point)
+        wrappers.before(epoch_loop, "on_advance_end", self._resume_point)
         wrappers.around(epoch_loop.val_loop, "run", self._validate)
         wrappers.before(fit_loop, "on_run_end", steps.finish)
         self._take_over_ending()
 
+    def start_epoch(self) -> None:
+        self._epoch_start = _random.as_plain(_random.capture(self.steps.device))
+
+    def end_batch(self) -> None:
+        if self.steps.update_began:
+            self._saving.before_hooks()
+            self.steps.after_update()
+
     def close(self) -> None:
         self._wrappers.close()
 
-    def _read_checkpoint(self, stock: Stock, /, *args: Any, **kwargs: Any) -> None:
+    def _read_checkpoint(self, stock: Stock, path: Any = None, /, *args: Any, **kwargs: Any) -> None:
         """What the job has reached since is later than any `ckpt_path`."""
-        trainer, found = self._trainer, None
-        if self._data is None:  # a Tuner comes here again
-            self.steps = Steps(self, trainer.lightning_module, self._settings)
-            self._data = Data(trainer, self.steps, self._wrappers)
-            self._on_sigterm = signal.getsignal(signal.SIGTERM)
-            found = self.steps.take_found()
-        if found is None:
-            stock(*args, **kwargs)
+        trainer = self._trainer
+        if hasattr(self, "steps"):  # a callback is loading one of its own
+            stock(path, *args, **kwargs)
             return
-        self._replays = True
-        loaded = _lightning_state.to_load(found, trainer.max_steps)
-        trainer._checkpoint_connector._loaded_checkpoint = _pl_migrate_checkpoint(loaded)
+        self.steps = Steps(self, trainer.lightning_module, self._settings)
+        self._data = Data(trainer, self.steps, self._wrappers)
+        self._on_sigterm = signal.getsignal(signal.SIGTERM)
+        self._found, self._users_path = self.steps.take_found(), path
+        if self._found:
+            self._offer(self._found)
+        else:
+            stock(path, *args, **kwargs)
+
+    def _offer(self, found: Checkpoint) -> None:
+        loaded = _lightning_state.to_load(found, self._trainer.max_steps)
+        self._saving.claim(loaded["callbacks"])
+        self._trainer._checkpoint_connector._loaded_checkpoint = _pl_migrate_checkpoint(loaded)
 
     def _take_over_ending(self) -> None:
         # Lightning's handler makes a collective wherever the signal finds the rank, and saves nothing.
@@ -121,41 +151,74 @@ class Fit:
 
     def _reset(self, stock: Stock) -> None:
         with warnings.catch_warnings():
-            if self._replays:
+            if self._found:
                 warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
+                # After an earlier `fit`, Lightning would take an epoch's last validation for done.
+                self._trainer.fit_loop.epoch_loop.val_loop._has_run = False
             stock()
 
     def _advance(self, stock: Stock, /, *args: Any) -> None:
-        assert self._data is not None
-        if self._replays:
-            self._replays = False
-            self._stand_after_step(self._data)
+        """A restart's first does not train, and Lightning goes on as if it had just done the last step."""
+        if found := self._found:
+            self._found = None
+            self._start_epoch_again(found)
+            self._stand_after_step()
         else:
             self._data.before_batch()
             stock(*args)
 
-    def _stand_after_step(self, data: Data) -> None:
-        """In place of a batch, so that Lightning goes on as if it had just trained the last one."""
-        trainer, steps = self._trainer, self.steps
+    def _start_epoch_again(self, found: Checkpoint) -> None:
+        """The hooks set up what no checkpoint has. What they do to the rest is undone by loading it again."""
+        trainer, connector = self._trainer, self._trainer._checkpoint_connector
+        connector._ckpt_path = self._users_path  # no ModelCheckpoint removes that file
+        if not (random := self.steps.own.get("epoch_start")):
+            return
+        _random.restore(_random.from_plain(random), self.steps.device)
+        call._call_callback_hooks(trainer, "on_train_epoch_start")
+        call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+        for optimizer in trainer.optimizers:
+            optimizer.state.clear()  # a device may have no room for two
+        self._offer(found)
+        connector.restore_model()
+        connector.restore_datamodule()
+        connector.restore_callbacks()
+        connector.restore_training_state()
+        connector._loaded_checkpoint = {}
+
+    def _stand_after_step(self) -> None:
+        trainer, steps, then = self._trainer, self.steps, self.steps.shared
         fit_loop = trainer.fit_loop
-        fit_loop.load_state_dict(copy.deepcopy(steps.shared["fit_loop"]))
+        fit_loop.load_state_dict(copy.deepcopy(then["fit_loop"]))
         # A loop that knows of the restart would leave out the validation, and a scheduler's step.
         for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
             loop.on_iteration_done()
-        for name, value in steps.shared["trainer"].items():
+        for name, value in then["trainer"].items():
             setattr(trainer, name, value)
         if self._ddp is not None:
-            vars(self._ddp).update(steps.shared["ddp"])
+            vars(self._ddp).update(then["ddp"])
+        if then.get("length") not in (None, trainer.num_training_batches):
+            steps.note_other_length()
         try:
-            data.reopen()
+            self._data.reopen()
         except StopIteration:  # Lightning would take it for the epoch's end
             raise RuntimeError("the training data ended before the place that it had reached") from None
         steps.restore_own()
-        _lightning_logs.load(trainer, steps.own["logged"])
+        self._logs.load(steps.own["logged"])
+        if "saving" in then:
+            self._saving.load(then["saving"])
+
+    def _resume_point(self) -> None:
+        self._saving.after_hooks()
+        self.steps.resume_point()
 
     def _validate(self, stock: Stock) -> Any:
         with self.steps.evaluating():
             return stock()
+
+
+def is_tuning(trainer: Any) -> bool:
+    """A Tuner's `fit` trains nothing that is kept."""
+    return any(isinstance(it, _FINDERS) and it._early_exit for it in trainer.callbacks)
 
 
 def _averages_weights(callback: object) -> bool:

@@ -73,7 +73,7 @@ def whole(trainer: Any, checkpoint: Checkpoint) -> dict[str, Any]:
 def to_load(checkpoint: Checkpoint, max_steps: int) -> dict[str, Any]:
     """Only the model's weights, which are copied as they load, still refer to the checkpoint's file."""
     loaded = {
-        key: it if key == "state_dict" else _entries.cloned(it)
+        key: copy.copy(it) if key == "state_dict" else _entries.cloned(it)
         for key, it in checkpoint.items()
         if key not in _INSTEPS_KEYS
     }

@@ -3,8 +3,11 @@
 import os
 from dataclasses import dataclass
 
-from instep.job import _arguments
-from instep.resuming._custody import Settings
+import torch.distributed as dist
+
+from instep._core import Member
+from instep.job import _arguments, _team
+from instep.resuming._custody import Settings, is_needed
 
 
 @dataclass(frozen=True)
@@ -17,9 +20,16 @@ class Options:
     def __post_init__(self) -> None:
         self._settings(counts=False)
 
-    def for_next_job(self) -> Settings:
-        """Each run of a trainer is one of the script's Jobs."""
-        return self._settings(counts=True)
+    def for_next_job(self) -> Settings | None:
+        """Each run of a trainer is one of the script's Jobs. None if nothing could keep its state."""
+        if is_needed(settings := self._settings(counts=True)):
+            return settings
+        if not (Member.current() or (_team.in_a_group() and dist.get_rank())):
+            _team.tell(
+                "warning",
+                "warning: Resilient does nothing here. Start the script with `instep run` or `instep watch`",
+            )
+        return None
 
     def _settings(self, *, counts: bool) -> Settings:
         return _arguments.settings_of(

@@ -11,15 +11,17 @@ from typing import Any, Protocol
 
 import torch
 
-from instep._core import JobCall, Team
-from instep.job import _checks, _hooks, _random, _team, _torch
+from instep._core import JobCall, Team, count_commit
+from instep.job import _checks, _hooks, _random, _summary, _team, _torch
 from instep.job._progress import Progress
 from instep.job._snapshot import EntryCopy
 from instep.job._step import Turn
+from instep.resuming import _plain
 from instep.resuming._checkpoint import Checkpoint
 from instep.resuming._custody import Settings
 from instep.resuming._place import LoopStart, Place, parts_of
 from instep.trainers._custody import TrainerCustody, TrainerState
+from instep.trainers._modes import Modes
 
 
 class Framework(Protocol):
@@ -56,12 +58,12 @@ class Steps:
 
     resized = False
     swaps_weights = False  # while it evaluates
-    _update_began = False
+    update_began = False
     _point_is_due = False
 
     def __init__(self, framework: Framework, model: torch.nn.Module, settings: Settings) -> None:
         self._framework = framework
-        self._shared = _Shared(lambda: framework.shared_state() | {"swaps_weights": self.swaps_weights})
+        self._shared = _Shared(self._shared_state)
         self.own: dict[str, Any] = {}
         in_group = _team.in_a_group()
         state = self._state_of(model)
@@ -69,13 +71,19 @@ class Steps:
         self.link = _team.link_to_world() if in_group else _team.Link(Team())
         self._job = job = Progress(state, self.link, (), 0)
         self._turn = Turn(job)
+        _summary.tell_of_earlier_jobs()
+        job.summary.name = settings.name if self.link.place == 0 else ""
         # The framework still has to set up as it did the first time.
         with _random.put_back(state.device):
             job.custody = self._custody = TrainerCustody(job, settings, in_group, framework.large_state)
-        self.resumed = self._custody.resumed
         self.swaps_weights = self.shared.get("swaps_weights", False)
         self.pass_start: LoopStart = pickle.loads(self._custody.recorder.loop_start)
-        if (found := self._custody.found) and len(found["ranks"]) != self.link.size:
+        found = self._custody.found
+        if found:  # a long validation may come next, or no further step
+            count_commit(job.step_count)
+        if found and not found["job"]["finished"]:
+            job.summary.note_step(job.step_count)
+        if found and len(found["ranks"]) != self.link.size:
             self.resized = True
             job.warn_once("with another number of ranks, the rest of this epoch may repeat or miss samples")
 
@@ -102,8 +110,17 @@ class Steps:
         job.state = self._state_of(model, optimizers)
         job.refresh()
         self._custody.recorder.refresh()
+        self._modes = Modes(job.state)
+        # Now, and not at the first restart.
+        _plain.require_plain(self._shared_state(), "the trainer's state", numpy_scalars=True)
         job.in_loop = True
         _hooks.turns.append(self._turn)
+
+    def note_other_length(self) -> None:
+        if not self.resized:
+            self._job.warn_once(
+                "an epoch has another length than before, so the rest of this one may repeat or miss samples"
+            )
 
     def opening_of(self, loaders: Iterable[object]) -> LoopStart:
         """Just before their iterators are made."""
@@ -121,32 +138,32 @@ class Steps:
 
     def restore_own(self) -> None:
         """Puts this rank's random state and buffers back, last of all."""
+        self._modes.apply(self.shared.get("modes", {}))
         self._custody.bookmark.passes_over_epoch_point(1)
         self.start_pass(self.pass_start)
         self._point_is_due = True
 
     def before_update(self, *, undo: bool = False) -> None:
         """With `undo` a donor gives a copy from here until the step ends, and the ranks agree there."""
-        if self._update_began:
+        if self.update_began:
             return
         job = self._job
         job.sample_before_once = None
         if undo:
             job.entry_copy = EntryCopy(job.state)
-            self._job.allow_updates()
+            job.allow_updates()
         else:
             self._agree()
-        self._update_began = True
+        self.update_began = True
 
     def after_update(self) -> None:
-        """The schedulers and the framework's counters have stepped too. It passes if no update was made."""
+        """The schedulers and the framework's counters have stepped too."""
         job = self._job
-        if self._update_began:
-            if job.entry_copy:
-                self._agree()
-            self._update_began, self._point_is_due, self._shared.is_live = False, True, True
-            job.count_step()
-            job.updating = False
+        if job.entry_copy:
+            self._agree()
+        self.update_began, self._point_is_due, self._shared.is_live = False, True, True
+        job.count_step()
+        job.updating = False
 
     def resume_point(self) -> None:
         """It passes if there was no step since the last. A signal ends the rank here."""
@@ -178,6 +195,7 @@ class Steps:
         job = self._job
         if job.custody and self._shared.is_live and not self._has_other_weights():
             job.custody.come_to_rest(finished=True)
+        job.summary.tell()
         self.close()
 
     def close(self) -> None:
@@ -185,6 +203,10 @@ class Steps:
         self._job.in_loop = False
         if self._turn in _hooks.turns:
             _hooks.turns.remove(self._turn)
+
+    def _shared_state(self) -> dict[str, Any]:
+        ours = {"swaps_weights": self.swaps_weights, "modes": self._modes.changes()}
+        return self._framework.shared_state() | ours
 
     def _state_of(self, model: torch.nn.Module, optimizers: Iterable[Any] = ()) -> TrainerState:
         return TrainerState({"model": model, self._framework.name: self._shared, "own": self.own}, optimizers)
@@ -211,7 +233,7 @@ class Steps:
         try:
             committed = transaction.agree(1, 0, False)
             assert committed, "no rank marks a trainer's step as lost"
-            self._job.allow_updates()
+            job.allow_updates()
         finally:
             job.deciding = False
             transaction.leave()

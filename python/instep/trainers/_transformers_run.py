@@ -1,7 +1,7 @@
 """Follows one `trainer.train`, and leads a restarted one to the end of its last finished step."""
 
 import shutil
-import time
+import sys
 from typing import Any
 
 import transformers
@@ -23,7 +23,9 @@ class Run:
     has_ended = False
     _epoch = 0
     _steps_per_epoch = 1
-    _resumes_in_epoch = False
+    _steps_in_epoch = 0  # that are done
+    _replays = False  # until the loop stands where it stood
+    _runs_epochs = False
     _looked_for_swap = False
 
     def __init__(self, trainer: Any, settings: Settings) -> None:
@@ -32,9 +34,12 @@ class Run:
                 raise refusal_of_shards(kind)
         if trainer.args.auto_find_batch_size:
             raise Refused("Resilient cannot follow auto_find_batch_size, which counts steps from 0 again")
+        if (optimizer := getattr(trainer.args.optim, "value", "")).endswith(("lomo", "_layerwise")):
+            raise Refused(f"Resilient cannot follow {optimizer}, which updates during the backward pass")
         self._trainer = trainer
         self._wrappers = wrappers = Wrappers(f"Transformers {transformers.__version__}")
         wrappers.around(trainer, "_inner_training_loop", self._train)
+        wrappers.around(trainer, "_init_training_state", self._find_place)
         wrappers.around(trainer, "_run_epoch", self._run_epoch)
         wrappers.around(trainer, "_evaluate", self._evaluate)
         self._steps = steps = Steps(self, trainer.model, settings)
@@ -47,11 +52,14 @@ class Run:
         wrappers.around(handler, "on_step_end", self._end_step)
         wrappers.after(handler, "on_prediction_step", self._look_for_swap)
         if found := steps.take_found():
-            self.folder = _transformers_state.unpack(found, trainer.model, steps)
+            self.folder, self._replays = _transformers_state.unpack(found, trainer.model, steps), True
 
     def shared_state(self) -> dict[str, Any]:
-        place = {"epoch": self._epoch, "steps_per_epoch": self._steps_per_epoch}
-        return _transformers_state.at_point(self._trainer) | place
+        return _transformers_state.at_point(self._trainer) | {
+            "epoch": self._epoch,
+            "steps_per_epoch": self._steps_per_epoch,
+            "steps_in_epoch": self._steps_in_epoch,
+        }
 
     def own_state(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -62,7 +70,6 @@ class Run:
         return _transformers_state.large_parts(self._trainer, checkpoint)
 
     def _train(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        self._ignored_keys = kwargs["ignore_keys_for_eval"]
         with self._wrappers:
             self._wrappers.callback(self._steps.close)
             self._wrappers.callback(setattr, self, "has_ended", True)
@@ -75,57 +82,76 @@ class Run:
         self._drop_folder()
         return result
 
+    def _find_place(self, stock: Stock, max_steps: int, per_epoch: int, epochs: int, /, *rest: Any) -> Any:
+        """The epoch to begin with, and its batches that are done. The Trainer divides the step count."""
+        place = stock(max_steps, per_epoch, epochs, *rest)
+        self._steps_per_epoch = per_epoch
+        if not self._replays:
+            return place
+        then, args, step = self._steps.shared, self._trainer.args, self._trainer.state.global_step
+        # Data with no length has one epoch's steps for all that there are.
+        is_alike = then["steps_per_epoch"] == per_epoch or epochs == sys.maxsize
+        if not is_alike:
+            self._steps.note_other_length()
+        if is_alike and "steps_in_epoch" in then:
+            self._epoch, self._steps_in_epoch = then["epoch"], then["steps_in_epoch"]
+        else:
+            self._epoch, self._steps_in_epoch = (step - 1) // per_epoch, (step - 1) % per_epoch + 1
+        batches = 0 if args.ignore_data_skip else self._steps_in_epoch * args.gradient_accumulation_steps
+        return min(self._epoch, epochs - 1), batches
+
     def _begin(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         trainer, steps = self._trainer, self._steps
         trainer.control = stock(*args, **kwargs)
-        steps.begin(trainer.model, [_transformers_state.bare_optimizer(trainer)])
-        # Schedule-free optimizers swap their average in.
-        steps.swaps_weights |= hasattr(_transformers_state.bare_optimizer(trainer), "eval")
-        if steps.resumed:
-            self._finish_last_step()
+        optimizer = _transformers_state.bare_optimizer(trainer)
+        steps.begin(trainer.model, [optimizer])
+        steps.swaps_weights |= hasattr(optimizer, "eval")  # schedule-free ones swap their average in
+        if self._replays:
+            self._wrappers.callback(setattr, trainer.args, "eval_on_start", trainer.args.eval_on_start)
+            trainer.args.eval_on_start = False
         return trainer.control
 
-    def _finish_last_step(self) -> None:
-        """The Trainer would go on with the next step, and leave out this one's evaluation and checkpoint."""
-        trainer, steps, then = self._trainer, self._steps, self._steps.shared
-        _transformers_state.load_the_rest(trainer, then)
-        self._epoch, self._steps_per_epoch = then["epoch"], then["steps_per_epoch"]
-        steps.restore_own()
-        trainer._tr_loss.copy_(steps.own["loss"])
-        trainer.current_flos = steps.own["flos"]
-        set_generators([trainer.callback_handler.train_dataloader], steps.own["generators"])
-        self._wrappers.callback(setattr, trainer.args, "eval_on_start", trainer.args.eval_on_start)
-        trainer.args.eval_on_start = False
-        steps.resume_point()
-        self._log_save_evaluate()
-        if trainer.state.global_step % self._steps_per_epoch == 0 or trainer.control.should_training_stop:
-            handler = trainer.callback_handler
-            trainer.control = handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
-            self._log_save_evaluate()
-        else:
-            # The Trainer reads it back once it has passed over the batches that are done.
-            self._resumes_in_epoch = True
-            trainer._save_rng_state(self.folder)
-
-    def _log_save_evaluate(self) -> None:
-        trainer = self._trainer
-        trainer._maybe_log_save_evaluate(
-            trainer._tr_loss, None, trainer.model_wrapped, None, self._epoch, self._ignored_keys, time.time()
-        )
-
-    def _run_epoch(self, stock: Stock, /, **kwargs: Any) -> None:
-        steps, loaders = self._steps, [kwargs["train_dataloader"]]
-        if steps.resumed and self._trainer.control.should_training_stop:
-            return  # the Trainer looks at that only after a step
-        self._epoch, self._steps_per_epoch = kwargs["epoch"], kwargs["num_update_steps_per_epoch"]
-        if self._resumes_in_epoch:
-            self._resumes_in_epoch = False
+    def _run_epoch(self, stock: Stock, /, **given: Any) -> None:
+        trainer, steps, loaders = self._trainer, self._steps, [given["train_dataloader"]]
+        self._runs_epochs = True
+        if self._replays:
+            self._replays = False
+            if not self._finish_last_step(given):
+                return
+            trainer._save_rng_state(self.folder)  # the Trainer reads it once it has passed over the batches
             steps.rewind(loaders)
         else:
             steps.start_pass(steps.opening_of(loaders))
-        stock(**kwargs)
+        self._epoch = given["epoch"]
+        skipped = given["steps_trained_in_current_epoch"] if self._epoch == given["epochs_trained"] else 0
+        self._steps_in_epoch = skipped // trainer.args.gradient_accumulation_steps
+        stock(**given)
+
+    def _finish_last_step(self, given: dict[str, Any]) -> bool:
+        """The Trainer would leave out its evaluation and checkpoint. Returns whether the epoch goes on."""
+        trainer, steps = self._trainer, self._steps
+        _transformers_state.load_the_rest(trainer, steps.shared)
+        steps.restore_own()
+        trainer._tr_loss.copy_(steps.own["loss"])
+        trainer.current_flos = steps.own["flos"]
+        set_generators([given["train_dataloader"]], steps.own["generators"])
+        steps.resume_point()
+        names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
+        arguments = (trainer._tr_loss, None, *(given[name] for name in names))
+        trainer._maybe_log_save_evaluate(*arguments)
+        stops = trainer.control.should_epoch_stop or trainer.control.should_training_stop
+        if self._steps_in_epoch < self._steps_per_epoch and not stops:
+            return True
+        trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+        trainer._maybe_log_save_evaluate(*arguments)
+        return False
 
     def _end_step(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._runs_epochs and self._steps.update_began):
+            raise Refused(
+                f"Resilient cannot follow {type(self._trainer).__name__}, which has a loop of its own"
+            )
+        self._steps_in_epoch += 1
         self._steps.after_update()
         self._trainer.control = stock(*args, **kwargs)
         self._drop_folder()

@@ -40,7 +40,7 @@ def at_point(trainer: Any) -> dict[str, Any]:
         "state": vars(state) | {"log_history": len(state.log_history)},
         "control": control,
         "counts": {name: getattr(trainer, name) for name in _COUNTS if hasattr(trainer, name)},
-        "callbacks": [(type(it).__name__, it.state()["attributes"]) for it in _with_state(trainer)],
+        "callbacks": [(type(it).__name__, it.state().get("attributes", {})) for it in _with_state(trainer)],
         "scheduler": trainer.lr_scheduler.state_dict(),
         "scaler": scaler and scaler.state_dict(),
         "settings": settings_of(trainer.optimizer),

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from callbacks.runs import HERE, Runs
@@ -9,8 +7,7 @@ from callbacks.runs import HERE, Runs
 def warm_parent(monkeypatch, tmp_path_factory):
     """The variables are the same for all tests, so that they share it."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
-    monkeypatch.setenv("PYTHONPATH", f"{HERE / 'preloading'}{os.pathsep}{HERE.parent}")
-    monkeypatch.syspath_prepend(HERE / "preloading")
+    monkeypatch.setenv("PYTHONPATH", str(HERE.parent))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 

@@ -4,11 +4,12 @@ import os
 
 import lightning
 import torch
-from lightning.pytorch import callbacks
-from torch.utils.data import DataLoader, IterableDataset
+import torchmetrics
+from lightning.pytorch import callbacks, loggers, plugins
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import instep
-from callbacks.trainee import Trainee, network, noise, samples
+from callbacks.trainee import Trainee, network, noise, samples, scaler
 from instep.lightning import Resilient
 
 trainee = Trainee()
@@ -57,6 +58,7 @@ class Model(lightning.LightningModule):
         if batch_idx == 1:
             trainee.at("validation", self.global_step)
         self.log("error", self.loss_of(batch), sync_dist=True, batch_size=4)
+        self.log("age", float(self.global_step), sync_dist=True, batch_size=4)
 
     def on_train_epoch_end(self):
         trainee.at("epoch end", self.global_step)
@@ -64,6 +66,8 @@ class Model(lightning.LightningModule):
     def configure_optimizers(self):
         optimizer = Optimizer(self.parameters(), lr=0.05)
         optimizer.trainer = self.trainer
+        if trainee.get("scaler"):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=0.05)
         rates = torch.optim.lr_scheduler
         # It lowers the rate in each epoch but the first, so one step too many or too few shows.
         plateau = rates.ReduceLROnPlateau(optimizer, factor=0.7, patience=0, threshold=0.99)
@@ -80,6 +84,9 @@ class Model(lightning.LightningModule):
             optimizers=[it.state_dict() for it in trainer.optimizers],
             schedulers=[it.scheduler.state_dict() for it in trainer.lr_scheduler_configs],
             callbacks=[it.state_dict() for it in trainer.callbacks if isinstance(it, WATCHED)],
+            scaler=trainer.precision_plugin.state_dict(),
+            best=os.path.basename(trainer.checkpoint_callback.best_model_path),
+            has_best=os.path.exists(trainer.checkpoint_callback.best_model_path),
             metrics=dict(trainer.callback_metrics),
             counts=[trainer.global_step, trainer.current_epoch, trainer.fit_loop.total_batch_idx],
             logged_steps=trainer.fit_loop.epoch_loop._batches_that_stepped,
@@ -105,6 +112,76 @@ class TwoOptimizers(Model):
 
     def configure_optimizers(self):
         return [torch.optim.Adam(part.parameters(), lr=0.05) for part in (self.network, self.other)]
+
+
+class Manual(Model):
+    """It communicates after its only update."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        step, optimizer = self.global_step, self.optimizers()
+        trainee.note_batch(step, batch["index"])
+        optimizer.zero_grad()
+        self.manual_backward(loss := self.loss_of(batch))
+        optimizer.step()
+        trainee.at("after update", step)
+        self.log("loss", loss, sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.05)
+
+
+class Habits(Model):
+    """It keeps in attributes what no checkpoint has, as many modules do."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = torchmetrics.MeanMetric()
+
+    def on_train_epoch_start(self):
+        self.losses, self.factor = [], 1 + self.current_epoch + torch.rand(())
+        if self.current_epoch == 1:
+            self.network[1].eval()
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx) * self.factor
+        self.losses.append({"loss": loss.detach()})
+        self.mean(loss.detach())
+        self.log("mean", self.mean, on_step=False, on_epoch=True)
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("stacked", torch.stack([it["loss"] for it in self.losses]).mean(), sync_dist=True)
+
+
+class OneScheduler(Model):
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam([it for it in self.parameters() if it.requires_grad], lr=0.05)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+
+class Thaw(callbacks.BaseFinetuning):
+    def freeze_before_training(self, model):
+        self.freeze(model.network[0])
+
+    def finetune_function(self, model, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(model.network[0], optimizer)
+
+
+class Odd(lightning.Callback):
+    def state_dict(self):
+        return {"seen": range(3)}
+
+
+class Files(plugins.TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, *args, **kwargs):
+        trainee.at("saving", checkpoint["global_step"])
+        super().save_checkpoint(checkpoint, *args, **kwargs)
+        trainee.at("saved", checkpoint["global_step"])
 
 
 class Average(lightning.Callback):
@@ -134,6 +211,13 @@ class Average(lightning.Callback):
 
 
 WATCHED = (callbacks.EarlyStopping, Average, callbacks.WeightAveraging)
+MODELS = {"two optimizers": TwoOptimizers, "manual": Manual, "habits": Habits, "one scheduler": OneScheduler}
+OTHERS = {
+    "thaw": Thaw,
+    "odd": Odd,
+    "swa": lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=3),
+    "rate finder": lambda: callbacks.LearningRateFinder(num_training_steps=3, update_attr=False),
+}
 
 
 class Stream(IterableDataset):
@@ -165,8 +249,10 @@ class Data(lightning.LightningDataModule):
         return {
             "stock": lambda: DataLoader(samples(56), 4, shuffle=True),
             "workers": lambda: DataLoader(samples(56), 4, shuffle=True, num_workers=1),
+            "weighted": lambda: DataLoader(samples(56), 4, sampler=WeightedRandomSampler([1.0] * 56, 56)),
             "stream": lambda: DataLoader(Stream(), 4),
             "stateful stream": lambda: StatefulDataLoader(StatefulStream(), 4),
+            "stateful": lambda: StatefulDataLoader(samples(56), batch_size=4, shuffle=True),
             "instep": lambda: instep.DataLoader(samples(56), 4, shuffle=True),
         }[trainee.get("data", "stock")]()
 
@@ -176,9 +262,11 @@ class Data(lightning.LightningDataModule):
 
 def main():
     torch.manual_seed(0)
+    own, logger = trainee.out / "own", trainee.get("logger", False)
     chosen = [
         callbacks.EarlyStopping("error", patience=trainee.get("patience", 99), min_delta=99),
-        callbacks.ModelCheckpoint(trainee.out / "own", save_top_k=-1),
+        callbacks.ModelCheckpoint(None if logger else own, **trainee.get("saving", {"save_top_k": -1})),
+        *(OTHERS[it]() for it in trainee.get("callbacks", ())),
     ]
     if average := trainee.get("average"):
         chosen.append(Average() if average == "unknown" else callbacks.EMAWeightAveraging(decay=0.9))
@@ -192,15 +280,22 @@ def main():
         "max_epochs": 3,
         "accumulate_grad_batches": 2,
     }
+    extras = [Files()]
+    if trainee.get("scaler"):
+        extras.append(plugins.MixedPrecision("16-mixed", "cpu", scaler()))
     trainer = lightning.Trainer(
         accelerator="cpu",
         callbacks=chosen,
-        logger=False,
+        logger=logger and loggers.CSVLogger(own),
+        plugins=extras,
         enable_model_summary=False,
         **defaults | trainee.get("trainer", {}),
     )
-    model = TwoOptimizers() if trainee.get("two optimizers") else Model(trainee.get("width", 8))
+    model = MODELS[trainee.get("model")]() if trainee.get("model") else Model(trainee.get("width", 8))
     trainer.fit(model, Data(), ckpt_path=trainee.get("ckpt_path"))
+    if trainee.get("fits again"):
+        trainer.fit_loop.max_epochs += 2
+        trainer.fit(model, Data())
 
 
 if __name__ == "__main__":

@@ -79,8 +79,8 @@ class Runs:
         ]
 
     def _own_checkpoints(self, name):
-        """Lightning numbers a name that it finds taken."""
-        return {path.stem.partition("-v")[0] for path in (self.folder / name / "own").iterdir()}
+        own = self.folder / name / "own"
+        return sorted(path.relative_to(own) for it in ("*.ckpt", "checkpoint-*/*") for path in own.rglob(it))
 
 
 def events(result, name):

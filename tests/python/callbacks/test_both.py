@@ -1,16 +1,18 @@
 """What both callbacks promise. Steps count from 0 in a fault, and an epoch has four."""
 
+import json
 import os
 import re
 import shlex
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from callbacks.runs import KILL, NO_RESTART, SECONDS, VARIABLES, events, resumed_steps
+from callbacks.runs import KILL, NO_RESTART, RUN, SECONDS, VARIABLES, events, resumed_steps
 from cluster.hosts import Hosts
 from resuming.trainee import differences
 
@@ -32,12 +34,34 @@ def test_a_kill_at_any_moment_loses_no_step_and_changes_no_bit(runs):
     )
 
 
-def test_a_signal_saves_and_so_does_a_supervisor_that_gives_up(runs, tmp_path):
+def test_a_kill_in_the_first_step_the_last_or_twice_in_a_row_loses_no_step(runs, instep):
+    faults = ["update", 0, 0, KILL, 1], ["forward", 1, 1, KILL, 1], ["backward", 1, 1, KILL, 1]
+    result = runs.check_survives({}, *faults, ["update", 11, 0, KILL, 12])
+    (ending,) = events(result, "job_ended")
+    assert ending["step"] == 12 and re.search("Job 1 ended at step 12: .*4 restarts", result.stderr)
+    status = json.loads(instep("status", "--json", result.run_dir).stdout)
+    assert [status["totals"]["step"], *(it["step"] for it in status["ranks"])] == [12, 12, 12]
+
+
+def test_a_kill_while_the_framework_saves_leaves_its_checkpoints_whole(runs):
+    runs.check_survives({}, ["saving", 4, 0, KILL, 4], ["saved", 8, 0, KILL, 8], ["saved", 12, 0, KILL, 12])
+
+
+def test_a_scaler_goes_on_as_it_would_have(runs):
+    options = {"scaler": True, "arguments": {"max_grad_norm": 0}}
+    runs.check_survives(options, ["forward", 3, 0, KILL, 3], ["backward", 6, 1, KILL, 6])
+    assert runs.results("calm")[0]["scaler"]["scale"] != 2.0**100
+
+
+def test_a_signal_saves_and_so_does_a_supervisor_that_gives_up(runs, instep, tmp_path):
     faults = [["forward", 2, 1, "pause"], ["validation", 8, 0, KILL]]
     options = {"calm": True, "faults": faults, "resilient": {"checkpoint_dir": "saved"}}
 
     running = runs.start(options)
     running.wait_for("paused", timeout=SECONDS)
+    deadline = time.monotonic() + 60
+    while "Step 2 (committed steps)" not in (shown := instep("status", running.run_dir).stdout):
+        assert time.monotonic() < deadline, shown
     running.process.send_signal(signal.SIGTERM)
     running.wait_for("SIGTERM")
     (tmp_path / "disturbed/go").touch()
@@ -100,3 +124,19 @@ def test_command_in_the_docstring_runs_the_example(instep, tmp_path, name):
     result = instep(*(sys.executable if it == "python" else it for it in words), timeout=SECONDS)
     assert result.status == 0 and result.verdict["kind"] == "killed", result.stderr
     assert resumed_steps(result) == [5] and re.search(r"finished after \d+ steps", result.stdout)
+
+
+def test_restarts_are_forked_with_the_framework_and_know_their_rank(instep, script):
+    program = """
+        import os, sys
+        warm = {"lightning", "transformers.trainer", "instep.lightning"} <= set(sys.modules)
+        import lightning, transformers.trainer, instep.lightning
+        from lightning.pytorch.utilities import rank_zero_only
+        from torchmetrics.utilities import prints
+
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            sys.exit(1)
+        print(warm, os.environ["RANK"], rank_zero_only.rank, prints.rank_zero_only.rank)
+    """
+    result = instep(*RUN, "--max-restarts", 1, script(program), timeout=SECONDS)
+    assert sorted(result.stdout.splitlines()) == ["True 0 0 0", "True 1 1 1"], result.stderr

@@ -1,5 +1,6 @@
 """instep.lightning.Resilient under the real Trainer."""
 
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from callbacks.runs import KILL, NO_RESTART, SECONDS, WATCH, events, resumed_ste
 from resuming.trainee import differences
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * SECONDS)]
+ONE_RANK = ("--nproc-per-node", 1)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
@@ -19,15 +21,21 @@ def test_ranks_that_lightning_starts_lose_no_step(lightning, strategy):
     lightning.check_survives({"trainer": {"strategy": strategy}, "calm": False}, *faults, launcher=WATCH)
 
 
-@pytest.mark.parametrize("data", ["workers", "stream", "stateful stream", "instep"])
+@pytest.mark.parametrize("data", ["workers", "stream", "stateful", "stateful stream", "instep"])
 def test_each_batch_is_trained_once(lightning, data):
     lightning.check_survives({"data": data}, ["forward", 6, 0, KILL, 6], ["validation", 8, 1, KILL, 8])
 
 
-def test_one_rank_shuffles_as_it_would_have(lightning):
+def test_a_sampler_that_lightning_wraps_draws_the_same_after_a_hook_has_drawn(lightning):
+    faults = ["forward", 2, 0, KILL, 2], ["forward", 6, 1, KILL, 6]
+    lightning.check_survives({"data": "weighted", "model": "habits"}, *faults)
+
+
+@pytest.mark.parametrize("data", ["stock", "stateful"])
+def test_one_rank_shuffles_as_it_would_have(lightning, data):
     faults = ["forward", 2, 0, "raise", 2], ["forward", 9, 0, "raise", 9]
-    options = {"trainer": {"strategy": "auto"}}
-    lightning.check_survives(options, *faults, flags=("--nproc-per-node", 1))
+    options = {"data": data, "trainer": {"strategy": "auto"}}
+    lightning.check_survives(options, *faults, flags=ONE_RANK)
 
 
 def test_validations_within_an_epoch_and_after_max_steps_are_kept(lightning):
@@ -41,7 +49,54 @@ def test_validations_within_an_epoch_and_after_max_steps_are_kept(lightning):
 
 def test_step_with_two_optimizers_is_undone(lightning):
     trainer = {"strategy": "ddp_find_unused_parameters_true", "accumulate_grad_batches": 1, "max_epochs": 2}
-    lightning.check_survives({"two optimizers": True, "trainer": trainer}, ["between updates", 9, 1, KILL, 9])
+    options = {"model": "two optimizers", "trainer": trainer}
+    lightning.check_survives(options, ["between updates", 9, 1, KILL, 9])
+
+
+def test_manual_step_that_logs_after_its_update_is_undone(lightning):
+    options = {"model": "manual", "trainer": {"accumulate_grad_batches": 1, "max_epochs": 1}}
+    lightning.check_survives(options, ["after update", 3, 1, KILL, 3])
+
+
+def test_what_a_module_keeps_in_attributes_is_there_again(lightning):
+    lightning.check_survives({"model": "habits"}, ["forward", 6, 0, KILL, 6], ["validation", 12, 1, KILL, 12])
+    assert {"mean", "stacked"} <= set(lightning.results("disturbed")[0]["metrics"])
+
+
+@pytest.mark.parametrize("callback", ["thaw", "swa"])
+def test_callbacks_that_act_when_an_epoch_starts_go_on(lightning, callback):
+    trainer = {"strategy": "auto", "limit_train_batches": 8, "max_epochs": 4}
+    options = {"model": "one scheduler", "callbacks": [callback], "trainer": trainer}
+    faults = ["forward", 5, 0, "raise", 5], ["forward", 6, 0, "raise", 6], ["forward", 10, 0, "raise", 10]
+    lightning.check_survives(options, *faults, flags=ONE_RANK)
+
+
+def test_best_checkpoint_stays_the_best_when_the_logger_takes_a_new_folder(lightning):
+    options = {"logger": True, "saving": {"monitor": "age", "save_last": True}}
+    result = lightning.run(options | {"faults": [["forward", 6, 0, KILL]]})
+    assert resumed_steps(result) == [6] and "won't be reloaded" not in result.stderr
+    for ending in lightning.results("disturbed"):
+        assert (ending["best"], ending["has_best"]) == ("epoch=0-step=4.ckpt", True)
+
+
+def test_checkpoints_by_step_are_written_once_each(lightning):
+    faults = ["forward", 3, 1, KILL, 3], ["saving", 6, 0, KILL, 6], ["saved", 9, 0, KILL, 9]
+    options = {"saving": {"every_n_train_steps": 3, "save_top_k": -1, "save_last": True}}
+    lightning.check_survives(options, *faults, ["saving", 12, 0, KILL, 12])
+
+
+def test_a_second_fit_of_one_trainer_goes_on(lightning):
+    result = lightning.run({"calm": True, "fits again": True, "faults": [["validation", 16, 1, KILL]]})
+    assert resumed_steps(result) == [12, 4]
+    lightning.check_same()
+
+
+@pytest.mark.parametrize(
+    ("callback", "cause"), [("odd", "['Odd']['seen'] is of type"), ("rate finder", "Use a Tuner")]
+)
+def test_callbacks_that_could_not_resume_are_refused(lightning, callback, cause):
+    result = lightning.run({"callbacks": [callback]}, status=1)
+    assert cause in " ".join(result.stderr.split()) and not lightning.results("disturbed")
 
 
 @pytest.mark.parametrize("average", ["lightning's", "unknown"])
@@ -70,6 +125,38 @@ def test_a_restart_goes_on_from_its_own_step_and_not_from_ckpt_path(lightning, t
     options = {"ckpt_path": str(tmp_path / "first/own/epoch=0-step=4.ckpt"), "calm": True}
     assert resumed_steps(lightning.run(options | {"faults": [["forward", 6, 0, KILL]]})) == [2]
     lightning.check_same()
+
+
+def test_the_file_that_ckpt_path_names_is_not_pruned_after_a_restart(lightning, tmp_path):
+    lightning.run({"resilient": None, "saving": {}, "trainer": {"max_epochs": 1}})
+    path = tmp_path / "disturbed/own/epoch=0-step=4.ckpt"
+    lightning.run({"ckpt_path": str(path), "saving": {}, "faults": [["forward", 6, 0, KILL]]})
+    assert sorted(it.name for it in path.parent.iterdir()) == [path.name, "epoch=2-step=12.ckpt"]
+
+
+def test_without_instep_it_warns_or_resumes_from_its_checkpoints(tmp_path):
+    program = """if True:
+        import lightning
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        from lightning.pytorch.tuner import Tuner
+        from instep.lightning import Resilient
+
+        saved = {"checkpoint_dir": "saved", "name": "a"}
+        for steps, batches, options in (2, 9, {}), (3, 9, saved), (5, 8, saved):
+            model = BoringModel()
+            model.lr, model.on_train_batch_start = 0.1, lambda _, index: print("batch", index)
+            quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+            limits = {"max_steps": steps, "limit_train_batches": batches}
+            trainer = lightning.Trainer(callbacks=[Resilient(**options)], **limits, **quiet)
+            if steps == 3:
+                Tuner(trainer).lr_find(model, num_training=1, update_attr=False)
+            trainer.fit(model)
+    """
+    command = [sys.executable, "-c", program]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=SECONDS)
+    assert re.findall(r"batch (\d)", run.stdout) == list("01" + "0" + "012" + "34"), run.stderr
+    assert run.stderr.count("Resilient does nothing here") == 1 and "another length" in run.stderr
+    assert "Job a ended at step 5: 0 skips" in run.stderr
 
 
 def test_sharded_strategy_and_bad_arguments_are_refused(tmp_path):

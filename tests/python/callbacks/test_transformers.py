@@ -37,10 +37,33 @@ def test_a_later_launch_with_more_epochs_goes_on(transformers):
     transformers.check_same()
 
 
+def test_a_stream_that_has_run_out_before_goes_on_at_its_batch(transformers):
+    faults = ["forward", 6, 0, KILL, 6], ["validation", 8, 1, KILL, 8], ["update", 9, 1, KILL, 10]
+    transformers.check_survives({"stream": True, "arguments": {"max_steps": 11}}, *faults)
+
+
+def test_an_epoch_that_was_cut_short_does_not_move_the_place(transformers):
+    faults = ["epoch end", 2, 0, KILL, 2], ["forward", 5, 1, KILL, 5]
+    transformers.check_survives({"cuts epoch at": 2}, *faults)
+
+
+def test_a_restart_goes_on_from_its_own_step_and_not_from_the_users_checkpoint(transformers, tmp_path):
+    transformers.run(
+        {"resilient": None, "arguments": {"save_strategy": "steps", "save_steps": 5}}, name="first"
+    )
+    options = {"ckpt_path": str(tmp_path / "first/own/checkpoint-5")}
+    transformers.check_survives(options, ["forward", 7, 0, KILL, 2], ["forward", 9, 1, KILL, 4])
+
+
 @pytest.mark.parametrize(
-    ("option", "cause"),
-    [("forgets", "resume_from_checkpoint=resilient.checkpoint(trainer)"), ("shards", "the whole state")],
+    ("options", "cause"),
+    [
+        ({"forgets": True}, "resume_from_checkpoint=resilient.checkpoint(trainer)"),
+        ({"own loop": True}, "has a loop of its own"),
+        ({"shards": True}, "the whole state"),
+        ({"arguments": {"optim": "galore_adamw_layerwise"}}, "updates during the backward pass"),
+    ],
 )
-def test_what_could_not_resume_is_refused(transformers, option, cause):
-    result = transformers.run({option: True}, status=1)
+def test_what_could_not_resume_is_refused(transformers, options, cause):
+    result = transformers.run(options, status=1)
     assert cause in " ".join(result.stderr.split()) and not transformers.results("disturbed")

@@ -86,3 +86,10 @@ def network(width=8):
 def samples(count):
     inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(count))
     return [{"index": index, "inputs": row, "labels": row.sum(0, True)} for index, row in enumerate(inputs)]
+
+
+def scaler():
+    """Its scale soon overflows, so that some updates are left out."""
+    return torch.amp.GradScaler(
+        "cpu", init_scale=2.0**100, growth_factor=2.0**20, backoff_factor=2.0**-30, growth_interval=2
+    )

@@ -1,9 +1,11 @@
 """With two ranks an epoch has 7 batches, and so 4 steps."""
 
+import functools
+
 import torch
 import transformers
 
-from callbacks.trainee import Trainee, network, noise, samples
+from callbacks.trainee import Trainee, network, noise, samples, scaler
 from instep.transformers import Resilient
 
 trainee = Trainee()
@@ -42,12 +44,38 @@ class Faults(transformers.TrainerCallback):
     def on_optimizer_step(self, args, state, *_, **__):
         trainee.at("update", state.global_step)
 
-    def on_step_end(self, args, state, *_, **__):
+    def on_step_end(self, args, state, control, **__):
         Model.step = state.global_step
         trainee.at("batch end", state.global_step)
+        if state.global_step == trainee.get("cuts epoch at"):
+            control.should_epoch_stop = True
+
+    def on_epoch_begin(self, *_, **__):
+        self.in_epoch = True
 
     def on_epoch_end(self, args, state, *_, **__):
+        del self.in_epoch
         trainee.at("epoch end", state.global_step)
+
+    def on_save(self, args, state, *_, **__):
+        trainee.at("saved", state.global_step)
+
+
+class Trainer(transformers.Trainer):
+    def _save_optimizer_and_scheduler(self, folder):
+        trainee.at("saving", self.state.global_step)
+        super()._save_optimizer_and_scheduler(folder)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        rows = samples(56)
+        return iter(rows[self.epoch :] + rows[: self.epoch])
 
 
 KEPT = ("step", "epoch", "loss", "eval_loss", "train_loss")
@@ -82,27 +110,32 @@ def main():
     torch.manual_seed(0)
     stopping = transformers.EarlyStoppingCallback(trainee.get("patience", 99), early_stopping_threshold=99)
     resilient = None if (options := trainee.get("resilient", {})) is None else Resilient(**options)
-    trainer = transformers.Trainer(
+    trainer = Trainer(
         Model(),
         arguments,
-        train_dataset=with_lengths(samples(56)),
+        train_dataset=Stream() if trainee.get("stream") else with_lengths(samples(56)),
         eval_dataset=with_lengths(samples(24)),
         data_collator=lambda rows: torch.utils.data.default_collate(
             [{key: row[key] for key in ("index", "inputs", "labels")} for row in rows]
         ),
         callbacks=[it for it in (resilient, Faults(), stopping) if it],
     )
+    if trainee.get("scaler"):
+        trainer.accelerator.scaler = scaler()  # Accelerate makes one only for a GPU
     if trainee.get("shards"):
         from torch.distributed.fsdp import fully_shard
 
         fully_shard(trainer.model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
     folder = resilient.checkpoint(trainer) if resilient and not trainee.get("forgets") else None
-    output = trainer.train(resume_from_checkpoint=folder)
+    if trainee.get("own loop"):
+        trainer._run_epoch = functools.partial(Trainer._run_epoch, trainer)
+    output = trainer.train(resume_from_checkpoint=folder or trainee.get("ckpt_path"))
     trainee.finish(
         weights=trainer.model.state_dict(),
         optimizer=trainer.optimizer.state_dict(),
         scheduler=trainer.lr_scheduler.state_dict(),
         history=[{key: it[key] for key in KEPT if key in it} for it in trainer.state.log_history],
+        scaler=trainer.accelerator.scaler and trainer.accelerator.scaler.state_dict(),
         stopping=stopping.state(),
         best=[trainer.state.best_metric, trainer.state.best_global_step],
         counts=[output.global_step],
