@@ -284,6 +284,11 @@ def test_program_that_asks_for_the_backends_errors_keeps_them(world):
     world.check_healthy()
 
 
+def skip_where_device_id_is_refused(world):
+    if "device_id parameter must be an accelerator" in world.output:
+        pytest.skip("this torch binds no group to the CPU")
+
+
 @any_backend
 @program("""
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
@@ -312,6 +317,7 @@ def test_program_that_asks_for_the_backends_errors_keeps_them(world):
     dist.destroy_process_group()
 """)
 def test_device_id_splits_coalescing_ddp_and_a_new_group_work_with_a_rank_ahead(world):
+    skip_where_device_id_is_refused(world)
     world.check_healthy()
 
 
@@ -323,6 +329,7 @@ def test_device_id_splits_coalescing_ddp_and_a_new_group_work_with_a_rank_ahead(
     time.sleep(60)
 """)
 def test_calls_in_a_split_group_are_compared(world):
+    skip_where_device_id_is_refused(world)
     world.check_verdict("mismatch", [])
 
 
@@ -334,6 +341,7 @@ def test_calls_in_a_split_group_are_compared(world):
     dist.barrier()  # rank 1 waits here
 """)
 def test_split_that_one_rank_skips_is_a_mismatch(world):
+    skip_where_device_id_is_refused(world)
     world.check_verdict("mismatch", [])
 
 
@@ -349,6 +357,7 @@ def test_split_that_one_rank_skips_is_a_mismatch(world):
     time.sleep(60)
 """)
 def test_captured_calls_are_not_numbered_and_later_calls_are_still_compared(world):
+    skip_where_device_id_is_refused(world)
     world.check_verdict("mismatch", [])
     assert world.output.count("replayed 16.0") == 2
     assert world.verdict["summary"].endswith("call 2)")

@@ -271,7 +271,8 @@ def test_failure_in_a_helpers_own_group_does_not_end_the_job(instep, script):
     path = script(f"""
         {START}; import subprocess
         if rank == 0:
-            assert subprocess.run([sys.executable, "{helper}"]).returncode == 1
+            # As after any verdict, it gets SIGTERM if its exit takes over 2 s.
+            assert subprocess.run([sys.executable, "{helper}"]).returncode in (1, -15)
             time.sleep(2.5)
         dist.barrier()
     """)
