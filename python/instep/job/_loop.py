@@ -58,6 +58,9 @@ class Batches:
         for part in parts_of(self._iterable) if job.in_epoch else ():
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(job.epoch)
+            # Fabric's loader sets the epoch again, to a count of its own that a restart puts back to 0.
+            if type(part).__name__ == "_FabricDataLoader":
+                vars(part)["_num_iter_calls"] = job.epoch
         job.in_loop, self._loop = True, loop
         supply = _Supply(place, functools.partial(self._open, place), self._accumulate or 1)
         try:
