@@ -179,9 +179,9 @@ class Odd(lightning.Callback):
 
 class Files(plugins.TorchCheckpointIO):
     def save_checkpoint(self, checkpoint, *args, **kwargs):
-        trainee.at("saving", checkpoint["global_step"])
+        trainee.at("saving", checkpoint.get("global_step"))
         super().save_checkpoint(checkpoint, *args, **kwargs)
-        trainee.at("saved", checkpoint["global_step"])
+        trainee.at("saved", checkpoint.get("global_step"))
 
 
 class Average(lightning.Callback):
