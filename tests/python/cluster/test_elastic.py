@@ -173,7 +173,8 @@ def test_one_host_goes_on_alone_from_what_it_saved_when_the_coordinator_was_lost
     result = hosts.launch(second.name, "run", "--standalone", *training.command).wait(SECONDS)
     assert result.status == 0, result.stderr
     # The coordinator may have been killed before it printed a step, or before its vote had left.
-    assert abs(int(re.search(r"resumed at step (\d+) with 1 rank instead of 2", result.stderr)[1]) - printed) <= 1
+    resumed = int(re.search(r"resumed at step (\d+) with 1 rank instead of 2", result.stderr)[1])
+    assert abs(resumed - printed) <= 1
     skipped = json.loads(re.search(r"skipping (.*)", second.stdout)[1])
     assert json.loads(re.search(r"result (.*)", result.stdout)[1])["odd"] == dict.fromkeys(
         map(str, skipped), 0
