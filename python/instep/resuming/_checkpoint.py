@@ -5,13 +5,12 @@ import os
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from instep.job import _random
 from instep.job._copies import put_back
 from instep.job._state import State
 from instep.rank import _boot
 from instep.resuming import _entries, _plain, _resizing
+from instep.resuming._likeness import alike
 from instep.resuming._place import LoopStart
 from instep.resuming._records import Recorder
 
@@ -131,7 +130,7 @@ def misfits(job: "Progress", config: dict[Any, Any] | None, checkpoint: Checkpoi
         yield "its state is " + ("not sharded, and this Job's is" if job.state.sharded_by else "sharded")
     own, theirs = config or {}, checkpoint["job"]["config"] or {}
     for key in dict.fromkeys([*own, *theirs]):
-        if key not in own or key not in theirs or not _equal(own[key], theirs[key]):
+        if key not in own or key not in theirs or not alike(own[key], theirs[key]):
             shown = [repr(it[key]) if key in it else "not set" for it in (own, theirs)]
             yield f"config[{key!r}] is {shown[0]}, but {shown[1]} there"
     yield from _entries.misfits(job.state, checkpoint["state"])
@@ -139,15 +138,6 @@ def misfits(job: "Progress", config: dict[Any, Any] | None, checkpoint: Checkpoi
     here, there = ([list(it.shape) for it in its] for its in (loose, checkpoint["job"].get("loose", loose)))
     if here != there:
         yield f"the trained parameters that no module in state holds have shapes {here}, but {there} there"
-
-
-def _equal(first: Any, second: Any) -> bool:
-    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        return torch.equal(first.cpu(), second.cpu())
-    try:
-        return bool(first == second) or repr(first) == repr(second)  # NaN is not equal to itself
-    except RuntimeError:
-        return repr(first) == repr(second)
 
 
 def load_large_state(job: "Progress", checkpoint: Checkpoint, without: Collection[str] = ()) -> None:

@@ -20,6 +20,7 @@ from instep.job import _random
 from instep.job._copies import PER_PARAMETER
 from instep.job._metrics import Metrics, Records
 from instep.resuming import _buffers
+from instep.resuming._likeness import alike
 from instep.resuming._place import Place
 
 if TYPE_CHECKING:
@@ -234,18 +235,9 @@ def _followed(own: Any, before: Any, after: Any) -> Any:
         return (
             own
             | changed
-            | ({key: after[key] for key in after if key not in before} if own and _alike(own, before) else {})
+            | ({key: after[key] for key in after if key not in before} if own and alike(own, before) else {})
         )
-    return after if _alike(own, before) and not (isinstance(own, list | set) and not own) else own
-
-
-def _alike(first: Any, second: Any) -> bool:
-    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        return torch.equal(first, second)
-    try:
-        return bool(first == second)
-    except (RuntimeError, ValueError):  # they hold tensors or arrays
-        return False
+    return after if alike(own, before) and not (isinstance(own, list | set) and not own) else own
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:

@@ -11,6 +11,7 @@ from instep.job import _parcels, _random
 from instep.loader._sampler import Sampler
 from instep.resuming import _deal, _entries, _loaders, _plain, _streams
 from instep.resuming._deal import Deal, Loop, Standing
+from instep.resuming._likeness import alike
 from instep.resuming._place import LoopStart, Place, parts_of
 
 if TYPE_CHECKING:
@@ -131,9 +132,9 @@ class Resizing:
     def reseed(self) -> None:
         """The script may seed at any place on its way to the resume point, so each is looked at."""
         job = self._job
-        alike = _streams.seeded_alike(job)
+        leaders = _streams.seeded_alike(job)
         now, head, start = (
-            _streams.stream_for(job.link.rank, it, alike, job.state.device)
+            _streams.stream_for(job.link.rank, it, leaders, job.state.device)
             for it in (self._now, self._heads, self._starts)
         )
         self.own["random"] = _random.as_plain(now)
@@ -209,20 +210,10 @@ def _common(old: list[dict[Any, Any]], made: dict[Any, Any]) -> dict[Any, Any]:
 def _keys_lost(kept: list[dict[Any, Any]], gone: list[dict[Any, Any]]) -> list[Any]:
     lost = []
     for key, value in (item for it in gone for item in it.items()):
-        if key not in lost and not any(key in it and _alike(it[key], value) for it in kept):
+        if key not in lost and not any(key in it and alike(it[key], value) for it in kept):
             lost.append(key)
     return lost
 
 
 def _all_alike(values: list[Any]) -> bool:
-    return all(_alike(values[0], it) for it in values[1:])
-
-
-def _alike(first: Any, second: Any) -> bool:
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_alike(it, second[key]) for key, it in first.items())
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_alike, first, second))
-    if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
-        return type(first) is type(second) and torch.equal(first, second)
-    return bool(first == second) or repr(first) == repr(second)  # NaN is not equal to itself
+    return all(alike(values[0], it) for it in values[1:])

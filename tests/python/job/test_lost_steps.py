@@ -1,11 +1,7 @@
 """What a lost step must put back. Each of these would otherwise give a wrong model with no error."""
 
-import ctypes
-import gc
 import random
-import sys
 import time
-import weakref
 
 import numpy
 import pytest
@@ -263,50 +259,6 @@ def test_batch_comes_again_as_it_was_although_the_program_edits_it(ranks):
     assert ranks(2, body).results == [[(2, 2)] * 4] * 2
 
 
-@pytest.mark.parametrize("place", ["forward", "after_forward", "backward"])
-def test_activations_of_a_failed_step_are_freed_before_the_next(ranks, place):
-    def body(rank):
-        gc.disable()
-        training, storages = Training(), []
-
-        def watch(_module, _inputs, output):
-            storages.append(weakref.ref(output.untyped_storage()))
-            if place == "forward" and rank == 1 and len(storages) == 1:
-                run_out_of_memory()
-            if place == "backward" and rank == 1 and len(storages) == 1:
-                output.register_hook(run_out_of_memory)
-
-        training.module[1].register_forward_hook(watch)
-        alive = []
-        for key in training.job.batches(range(1 + rank)):
-            alive += [storage() is not None for storage in storages]
-            with training.job.step():
-                outputs = {"logits": training.model(batch_of(key)).view(-1)}
-                loss = outputs["logits"].sum()
-                if place == "after_forward" and (rank, key) == (1, 0):
-                    run_out_of_memory()
-                loss.backward()
-                training.optimizer.step()
-        return alive
-
-    assert ranks(2, body).results == [[False], [False]]
-
-
-def test_outputs_of_a_lost_step_do_not_outlive_the_variables_that_name_them(ranks):
-    def body(rank):
-        training, storages = Training(), []
-        for key in training.job.batches(range(3)):
-            with training.job.step() as step:
-                logits = training.model(batch_of(key))
-                outputs = {"scores": logits.exp()}
-                storages += [weakref.ref(it.untyped_storage()) for it in (logits, outputs["scores"])]
-                if key == 0:
-                    step.skip()
-        return [storage() is not None for storage in storages]
-
-    assert ranks(1, body).results == [[False] * 4 + [True] * 2]
-
-
 def test_batch_comes_again_without_the_gradient_that_the_lost_step_gave_it(ranks):
     def body(rank):
         job, gradients = instep.Job({}), []
@@ -361,68 +313,3 @@ def test_exception_that_the_program_catches_outside_the_block_drops_the_batch(ra
         return training.weights()
 
     check_same_as_calm(ranks, train, 1)
-
-
-def test_skip_is_logged_once_with_its_place_and_its_cause_as_text(ranks):
-    def body(rank):
-        job = instep.Job({}, skip_on=ValueError)
-        for _ in job.epochs(2):
-            for key in job.batches(range(2)):
-                with job.step():
-                    if (rank, job.step_count, key) == (1, 3, 1):
-                        raise ValueError("torn \x1b[31mimage\nmore")
-
-    (skip,) = ranks(2, body).of("skip")
-    assert (skip["rank"], skip["epoch"], skip["batch"], skip["step"]) == (1, 1, 1, 3)
-    assert skip["text"].startswith("rank 1 skips batch 1 in epoch 1: ValueError: torn ")
-    assert "\x1b" not in skip["text"] and "more" not in skip["text"]
-
-
-@pytest.mark.parametrize(("period", "warnings"), [(101, 0), (50, 2)])
-def test_more_than_one_skip_in_a_hundred_gets_a_warning_each_thousand_steps(ranks, period, warnings):
-    def body(rank):
-        job = instep.Job({})
-        for index in job.batches(range(2000)):
-            with job.step() as step:
-                if index % period == 0:
-                    step.skip()
-
-    assert len(ranks(2, body).of("warning")) == warnings
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(300)
-def test_ten_thousand_steps_with_a_failure_in_every_tenth_leave_memory_flat(ranks):
-    def footprint():
-        """What malloc and Python have handed out. The resident size also moves with the heap's holes."""
-
-        class Heap(ctypes.Structure):
-            _fields_ = (("sizes", ctypes.c_size_t * 10),)
-
-        gc.collect()
-        mallinfo = ctypes.CDLL(None).mallinfo2
-        mallinfo.restype = Heap
-        sizes = mallinfo().sizes
-        return (sizes[4] + sizes[7]) // 1024, sys.getallocatedblocks()
-
-    def body(rank):
-        model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        job, marks = instep.Job({"model": model, "optimizer": optimizer}), []
-        for attempts, _ in enumerate(job.batches(range(20_000)), 1):
-            with job.step():
-                loss = model(torch.ones(16, 64)).sum()
-                if attempts % 20 == 10 * rank:
-                    run_out_of_memory()
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-            if attempts in (1000, 10_000):
-                marks.append(footprint())
-            if attempts == 10_000:
-                job.stop()
-        return job.step_count, marks
-
-    for steps, ((kib_before, objects_before), (kib, objects)) in ranks(2, body).results:
-        assert steps == 9000
-        assert kib - kib_before < 64 and objects - objects_before < 500

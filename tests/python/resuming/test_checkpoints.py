@@ -147,6 +147,18 @@ def test_checkpoint_that_does_not_fit_is_refused_and_left_alone(tmp_path, change
     assert (tmp_path / "small/step-00000002.pt").read_bytes() == before
 
 
+def test_config_is_compared_by_every_element_of_the_tensors_that_it_holds(tmp_path):
+    def config(middle):
+        weights = torch.ones(5000)
+        weights[0], weights[2500] = float("nan"), middle
+        return {"classes": {"weights": [weights], "missing": float("nan")}}
+
+    Small(tmp_path, config=config(2)).finish(1)
+    assert Small(tmp_path, config=config(2)).job.step_count == 2
+    with pytest.raises(RuntimeError, match=r"config\['classes'\] is"):
+        Small(tmp_path, config=config(3))
+
+
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
