@@ -69,7 +69,8 @@ os::Duration Track::unseen_wait(const journal::Activity& now) {
   const bool unseen = world && world->is_awaited_unseen(process_->last_call);
   on_device_ |= unseen;
   const os::Time since = called_at_ + (unseen && world->is_shared() ? kTimeToSettle : os::Duration{});
-  waits_unseen_ = unseen && now.at > since && !process_->facts.ending && world->awaits_peers(process_->rank);
+  waits_unseen_ = unseen && now.at > since && !process_->facts.ending &&
+                  world->is_held_up(process_->rank, process_->last_call);
   if (!waits_unseen_) {
     return {};
   }

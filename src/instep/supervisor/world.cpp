@@ -203,6 +203,19 @@ bool World::is_awaited_unseen(const journal::Record& call) const {
                                                 !found->second.route && !found->second.board);
 }
 
+bool World::is_held_up(Rank rank, const journal::Record& last_call) const {
+  return awaits_peers(rank) && std::ranges::any_of(ledger_.groups(), [&](const auto& named) {
+           const judge::Group& group = named.second;
+           const auto place = group.places.find(rank);
+           bool is_open = place != group.places.end() &&
+                          !group.lanes[static_cast<std::size_t>(last_call.lane)].open[place->second].empty();
+           if (last_call.call.point_to_point() && group.id == last_call.group) {
+             judge::Group::each_message(group, [&](const judge::Entry& it) { is_open |= it.rank == rank; });
+           }
+           return is_open;
+         });
+}
+
 void World::depart(const Group& group, Rank rank) {
   const auto place = std::ranges::find(group.members, rank);
   if (group.segment && place != group.members.end()) {

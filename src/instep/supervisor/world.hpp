@@ -52,6 +52,8 @@ class World {
   [[nodiscard]] bool awaits_peers(Rank rank) const { return ledger_.rank(rank).open_calls > 0; }
   // As on NCCL, where the call returns at once, and its rank blocks in whatever reads the result.
   [[nodiscard]] bool is_awaited_unseen(const journal::Record& call) const;
+  // A standing receive, or another backend's call on a thread, holds up no rank that has made `last_call`.
+  [[nodiscard]] bool is_held_up(Rank rank, const journal::Record& last_call) const;
   void depart(Rank rank);
   [[nodiscard]] const judge::Ledger& ledger() const { return ledger_; }
   // Equal, on every host, for the members that have made the same calls in the group.

@@ -200,6 +200,26 @@ def test_waits_on_nccl_are_seen_and_its_slow_rank_is_named(start_instep, script,
 
 
 @pytest.mark.slow
+def test_standing_receive_on_nccl_is_no_wait(instep, script, nccl_like):
+    training = script("""
+        import time, torch, torch.distributed as dist, nccl_like
+        dist.init_process_group("nccl_like")
+        rank, side = dist.get_rank(), dist.new_group(backend="gloo")
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+        order = dist.irecv(torch.zeros(1), 0, side) if rank else None
+        for _ in range(30):
+            time.sleep(0.4)
+            optimizer.step()
+            dist.all_reduce(total := torch.ones(1))
+            total.item()
+        order.wait() if rank else dist.send(torch.zeros(1), 1, side)
+    """)
+    result = instep("run", "--nproc-per-node", 2, "--stall-notice", 6, training, timeout=200)
+    assert (result.status, result.stderr) == (0, "")
+    assert sum(span.peers for span in read_history(result.run_dir).spans[1]) < 5
+
+
+@pytest.mark.slow
 def test_long_waits_on_nccl_are_seen_across_hosts_and_equal_ranks_do_not_wait(tmp_path, guard, nccl_like):
     with Hosts(tmp_path) as hosts:
         hosts.write(ON_NCCL)
