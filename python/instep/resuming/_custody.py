@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import shlex
 import uuid
@@ -71,7 +72,7 @@ class Custody:
         )
         _donor.wait_for_saves_to(self.saver.folder.path)  # an earlier Job's of the same name
         link = job.link
-        if member and link.place == 0 and not self.has_checkpoint_dir:
+        if not self.has_checkpoint_dir:
             self._begin_in_run_directory()
         self._keepers = list(range(link.size // link.ranks_per_host))
         if link.spans_hosts and self.has_checkpoint_dir:
@@ -277,10 +278,14 @@ class Custody:
             self.saver.start(checkpoint, name)
 
     def _begin_in_run_directory(self) -> None:
-        folder, launch = self.saver.folder, os.environ.get(_boot.LAUNCH_VARIABLE, "")
-        folder.drop_late_saves(Path(os.environ.get(_boot.STATE_VARIABLE, "")).parent / _boot.FINISHED)
-        if launch:
-            tell("state_folder", "", path=str(folder.path), launch=launch)
+        finished = _hosts.finished_launches(self.job.link)
+        if self.member and self.job.link.place == 0:
+            folder = self.saver.folder
+            folder.drop_late_saves(finished)
+            if launch := os.environ.get(_boot.LAUNCH_VARIABLE):
+                self.member.note(
+                    "state_folder", b"", json.dumps({"path": str(folder.path), "launch": launch})
+                )
 
     def _require_plain_entries(self) -> None:
         state = self.job.state

@@ -178,11 +178,11 @@ class Folder:
             )
         return None
 
-    def drop_late_saves(self, finished: Path) -> None:
-        """A host that was cut off may save after its launch has finished, and left its name in `finished`."""
-        for path in self.path.glob("step-*.pt") if finished.is_dir() else ():
+    def drop_late_saves(self, finished: set[str]) -> None:
+        """A host that was cut off may save after its launch has `finished`."""
+        for path in self.path.glob("step-*.pt") if finished else ():
             with contextlib.suppress(Damaged, Refused, OSError):
-                if read(path)["job"].get("launch", ("",))[0] in os.listdir(finished):
+                if read(path)["job"].get("launch", ("",))[0] in finished:
                     path.unlink()
 
     def spare_other_jobs(self, job_id: str) -> None:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from instep._core import ECHO_PREFIX, JobCall, Refused
 from instep.job._team import Link, tell
+from instep.rank import _boot
 from instep.resuming import _copies, _folder, _restoring
 from instep.resuming._checkpoint import Checkpoint, Identity, is_of_this_launch
 from instep.resuming._folder import Folder
@@ -50,6 +51,16 @@ def keepers_of(link: Link, folder: Path) -> list[int]:
     finally:
         with contextlib.suppress(OSError):
             probe_of(token).unlink()
+
+
+def finished_launches(link: Link) -> set[str]:
+    """As any host knows them, since one that was cut off never heard of the end."""
+
+    def on_this_host() -> list[str]:
+        state = os.environ.get(_boot.STATE_VARIABLE)
+        return [it.name for it in (Path(state).parent / _boot.FINISHED).glob("*")] if state else []
+
+    return set().union(*_on_each_host(link, on_this_host)) if link.spans_hosts else set(on_this_host())
 
 
 def find_state(

@@ -32,6 +32,22 @@ def test_its_late_save_is_not_resumed_after_the_job_has_finished(hosts):
     assert (result.status, training.beginnings(result.stdout)) == (0, [0]), result.stderr
 
 
+def test_its_late_save_is_not_resumed_from_a_folder_of_its_own(hosts):
+    coordinator, frozen = start(hosts, 2, "--run-dir", "run", nnodes="1:2")
+    frozen.wait_for("step 5 of 2 ranks", timeout=150)
+    frozen.freeze()
+    coordinator.wait_for(" of 1 ranks", timeout=150)
+    (hosts.shared / "stop").touch()
+    assert coordinator.wait(90).status == 0
+    frozen.thaw()
+    assert frozen.wait(90).status == 1
+    assert list(frozen.folder.glob("run/state/*/*/step-*.pt"))
+
+    start(hosts, 2, "--run-dir", "run")
+    for result in hosts.wait():
+        assert (result.status, training.beginnings(result.stdout)) == (0, [0]), result.stderr
+
+
 def test_its_lock_does_not_end_the_job(hosts):
     (coordinator,) = start(hosts, 1, nnodes="2:3", env={"CHECKPOINTS": "own"})
     both = [hosts.add(env={"CHECKPOINTS": hosts.shared / "saved"}) for _ in range(2)]
