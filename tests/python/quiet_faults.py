@@ -280,6 +280,14 @@ def new_sampler_for_each_epoch():
             step(model, optimizer, batch)
 
 
+def two_views_of_one_dataset():
+    optimizer, dataset = sgd(model := DDP(network())), Subset(DATA, range(24))
+    views = shuffled(dataset), shuffled(dataset, seed=1)
+    for _ in range(3):
+        for first, second in zip(*views, strict=True):  # repeats in two views
+            step(model, optimizer, first + second)
+
+
 def no_set_epoch_in_short_epochs_with_workers():
     optimizer = sgd(model := DDP(network()))
     loader = DataLoader(DATA, batch_size=2, sampler=DistributedSampler(DATA), num_workers=1)

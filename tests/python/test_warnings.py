@@ -57,6 +57,12 @@ def test_each_fault_gets_one_warning_with_its_line(instep):
 
 
 @pytest.mark.slow
+def test_two_samplers_over_one_dataset_do_not_hide_each_other(watch):
+    (order,) = warnings_of(watch("two_views_of_one_dataset"))
+    assert order[:2] == (ORDER, {line_marked("repeats in two views")})
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--observe", "--transport=gloo"])
 def test_warnings_are_the_same_on_gloo(instep, flag):
     names = *(name for name in CORRECT if "job" not in name and "lost" not in name), "unfrozen_after_wrapping"

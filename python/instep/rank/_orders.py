@@ -22,6 +22,8 @@ from instep.rank import _updates
 _UPDATES_WATCHED = 8  # from a pass's start
 # One that is broken off, as by a search for the learning rate, may come before the real one.
 _MOST_PARTIAL_PASSES = 2
+# For two samplers over one dataset. Each that was broken off holds its list of indices.
+_PASSES_KEPT = 2 * _MOST_PARTIAL_PASSES
 
 
 @dataclass(eq=False)
@@ -93,7 +95,7 @@ def _follow(optimizer: Any) -> None:
 
 def _judge(sampler: Any, latest: _Pass) -> None:
     alike = [it for it in latest.earlier if (it.order, it.trainer) == (latest.order, latest.trainer)]
-    latest.earlier[:] = [*alike[-_MOST_PARTIAL_PASSES:], latest]
+    latest.earlier[:] = [*latest.earlier, latest][-_PASSES_KEPT:]
     repeats = len(alike) >= _MOST_PARTIAL_PASSES or any(it.left == 0 for it in alike)
     if repeats and sampler not in _settled and (member := Member.current()):
         _settled.add(sampler)
