@@ -24,7 +24,10 @@ def log(event: str, text: str, details: dict[str, Any]) -> None:
     )
     for handler in handlers if logger.filter(record) else ():
         if level >= handler.level:
-            handler.handle(record)
+            try:
+                handler.handle(record)
+            except Exception:  # a handler's fault is no fault of the job
+                handler.handleError(record)
 
 
 def has_listener() -> bool:

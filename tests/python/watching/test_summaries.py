@@ -83,7 +83,9 @@ def test_caller_of_spawn_and_its_ranks_log_the_verdict_and_print_it_once(script,
         if __name__ == "__main__":
             import rich.console, rich.logging
             terminal = rich.logging.RichHandler(console=rich.console.Console(stderr=True))
-            handlers = logging.StreamHandler(), terminal, logging.FileHandler("caller.log")
+            broken = logging.Handler()  # its `emit` raises
+            logging.raiseExceptions = False
+            handlers = broken, logging.StreamHandler(), terminal, logging.FileHandler("caller.log")
             logging.basicConfig(format="%(levelname)s %(event)s %(message)s", handlers=handlers)
             try:
                 instep.spawn(train, nprocs=2)
