@@ -87,7 +87,7 @@ def _see_off(processes: list[BaseProcess]) -> None:
 
 
 def _sweep() -> None:
-    for process, since in list(_leaving.items()):
+    for process, since in _leaving.copy().items():
         # The collector may run this again in the middle.
         with contextlib.suppress(ValueError):
             if process.exitcode is not None:

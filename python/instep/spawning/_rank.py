@@ -83,7 +83,8 @@ def _status_of(exiting: SystemExit) -> int:
 def _shut_down(namespaces: list[dict[str, Any]]) -> None:
     """Python's shutdown, except that installed modules are not taken apart, which is slow."""
     threading._shutdown()  # type: ignore[attr-defined]
-    for finalizer, registered in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+    # `list` would let the collector run between items, and that may run a finalizer.
+    for finalizer, registered in weakref.finalize._registry.copy().items():  # type: ignore[attr-defined]
         if getattr(registered.func, "__module__", "") == "torch.library":
             finalizer.atexit = False  # it only takes operators out of the dispatcher
     atexit._run_exitfuncs()

@@ -148,6 +148,25 @@ def test_output_goes_to_sys_stdout_and_files_and_exit_handlers_are_seen_to(capsy
     assert (tmp_path / "log1").read_text() == "never closed"
 
 
+def test_finalizers_that_the_collector_runs_as_the_rank_ends_are_no_fault():
+    def litter(rank):
+        import weakref
+
+        class Cycle:
+            pass
+
+        gc.disable()
+        for _ in range(10_000):
+            garbage = Cycle()
+            garbage.itself = garbage
+            weakref.finalize(garbage, int)
+        gc.set_threshold(gc.get_count()[0] + 5_000)
+        gc.enable()
+        return rank
+
+    assert instep.spawn(litter, nprocs=1) == [0]
+
+
 def test_what_cannot_be_pickled_is_named_before_anything_starts(tmp_path):
     lock = threading.Lock()
     with pytest.raises(pickle.PicklingError, match=r"send args\[1\]\['hooks'\]\[0\] \(a lock\)"):
