@@ -141,6 +141,12 @@ def empty_venv() -> None:
             entry.unlink()
 
 
+def add_torchrun() -> None:
+    program = VENV / "bin/torchrun"
+    program.write_text('#!/bin/sh\nexec "$(dirname "$0")/python" -m torch.distributed.run "$@"\n')
+    program.chmod(0o755)
+
+
 def install_tools() -> None:
     borrowed = folders_to_borrow()
     requirements = DEPENDENCIES + PROJECT["build-system"]["requires"] + PROJECT["dependency-groups"]["dev"]
@@ -155,6 +161,7 @@ def install_tools() -> None:
         pip_install(VENV, *requirements)
         if tools := missing_build_tools():
             pip_install(VENV, "--ignore-installed", *tools)  # a borrowed package puts no program in .venv/bin
+        add_torchrun()
 
     inputs = (ROOT, os.path.realpath(sys.executable), sys.version, borrowed, requirements)
     unless_done(VENV / "tools-done", inputs, create)

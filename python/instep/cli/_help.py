@@ -14,7 +14,8 @@ def help_text(syntax: Syntax) -> str:
     usage = f"usage: instep {syntax.command} {syntax.operands}".rstrip()
     parts = [usage, textwrap.fill(syntax.description, _WIDTH)]
     if syntax.flags:
-        parts.append(_section("Flags (each is also a variable: --run-dir is INSTEP_RUN_DIR):", syntax.flags))
+        example = f"--{syntax.flags[0].name} is {syntax.flags[0].variable('INSTEP_')}"
+        parts.append(_section(f"Flags (each is also a variable: {example}):", syntax.flags))
     if syntax.torchrun_flags:
         title = "torchrun's flags (also with underscores, and as INSTEP_* or PET_* variables):"
         parts.append(_section(title, syntax.torchrun_flags))

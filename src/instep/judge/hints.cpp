@@ -38,9 +38,8 @@ std::string_view rule_of(Origin origin) {
       return "DTensors communicate, in operators and in full_tensor(). Every rank of the mesh must run them, "
              "even if only one uses the result.";
     case Origin::fsdp:
-      return "FSDP communicates in each forward and backward pass. Every rank must run the same ones, also "
-             "to "
-             "evaluate.";
+      return "FSDP communicates in each forward and backward pass. Every rank must run the same ones, "
+             "also to evaluate.";
     case Origin::pipeline:
       return "All stages of a pipeline must step equally often, with one schedule and one number of "
              "microbatches.";
