@@ -20,17 +20,20 @@ def train(rate: float) -> tuple[int, float]:
     targets = inputs[:, :1] + 0.4 * dist.get_rank() * torch.randn(128, 1)
     model = DDP(nn.Linear(6, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+    # In the Job's state, since a job that restarts after its last step does not enter the loop.
+    latest = {"loss": float("inf")}
 
-    job = instep.Job({"model": model, "optimizer": optimizer})
+    job = instep.Job({"model": model, "optimizer": optimizer, "latest": latest})
     for _ in job.batches(range(MAX_STEPS)):
-        with job.step() as step:
+        with job.step():
             optimizer.zero_grad()
             loss = nn.functional.mse_loss(model(inputs), targets)
+            latest["loss"] = loss.item()
             loss.backward()
             optimizer.step()
-        if step.committed and loss < 0.02:
+        if latest["loss"] < 0.02:
             job.stop()  # a `break` would leave the other ranks waiting
-    return job.step_count, loss.item()
+    return job.step_count, latest["loss"]
 
 
 def trial(_rank: int, rate: float) -> int:
