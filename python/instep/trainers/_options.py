@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from instep._core import Member
+from instep._core import Member, Refused
 from instep.job import _arguments, _team
 from instep.resuming._custody import Settings, is_needed
 
@@ -23,6 +23,11 @@ class Options:
     def for_next_job(self) -> Settings | None:
         """Each run of a trainer is one of the script's Jobs. None if nothing could keep its state."""
         if is_needed(settings := self._settings(counts=True)):
+            if _team.in_a_group() and not Member.current():
+                raise Refused(
+                    "Resilient cannot save to its checkpoint_dir in a process group that instep does not "
+                    "guard. Start the script with `instep run`, or its launcher with `instep watch`"
+                )
             return settings
         if not (Member.current() or (_team.in_a_group() and dist.get_rank())):
             _team.tell(
