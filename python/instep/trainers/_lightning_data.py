@@ -1,8 +1,10 @@
 """Notes this rank's place in Lightning's training data, and brings the loaders there again."""
 
+import functools
 import itertools
 from typing import Any
 
+from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
@@ -20,13 +22,22 @@ class Data:
         self._opening: LoopStart | None = None  # of a pass that has not given a batch yet
         self._unread = 0  # batches that Lightning counts, but that the loaders have not given in this pass
         self._before_prefetch: list[Any] = []
+        # For a pass that was opened before Lightning set the samplers' epoch, what each loader had instead.
+        self._early_epochs: list[int | None] = []
+        self._makers = {"train": self._loop, "val": self._loop.epoch_loop.val_loop}
+        for kind, epoch in steps.shared.get("loaders_made_in", {}).items():
+            setattr(self._makers[kind], f"_last_{kind}_dl_reload_epoch", epoch)
+            wrappers.around(self._makers[kind], "setup_data", functools.partial(self._make_as_then, kind))
         # The first pass is opened with the loaders, and the others with their epochs.
         wrappers.after(self._loop, "_load_combined_loader_states", self._note_opening)
         wrappers.around(self._loop.epoch_loop, "on_run_start", self._start_epoch)
 
-    @property
-    def taken(self) -> int:
-        return self._counted - self._unread
+    def shared_state(self) -> dict[str, Any]:
+        return {
+            "taken": self._counted - self._unread,
+            "early_epochs": self._early_epochs,
+            "loaders_made_in": {kind: it for kind in self._makers if (it := self._made_in(kind)) >= 0},
+        }
 
     def states(self) -> list[Any]:
         """Of the loaders that keep their own place. Lightning reads one ahead where they have no length."""
@@ -47,6 +58,10 @@ class Data:
         # No loader's state has the order of a sampler that Lightning has wrapped.
         states = [] if steps.resized or len(self._sources) > len(loaders) else steps.own["loaders"]
         self._opening, self._unread, self._before_prefetch = None, self._counted - taken, states
+        self._early_epochs = steps.shared.get("early_epochs", [])
+        for loader, epoch in zip(loaders, self._early_epochs, strict=False):
+            if epoch is not None:
+                _set_sampler_epoch(loader, epoch)
         steps.rewind(self._sources)
         if len(states) == len(loaders):
             combined._load_state_dicts(states)
@@ -75,18 +90,45 @@ class Data:
         return [*loaders, *(it.dataset._sampler for it in parts if isinstance(it, DistributedSamplerWrapper))]
 
     def _can_skip(self, loader: object) -> bool:
-        """In the first epoch, hooks may draw numbers between the iterator's making and the sampler's seed."""
+        """In a first pass, hooks may draw numbers between the iterator's making and the sampler's seed."""
         if not (isinstance(loader, DataLoader) and _place.is_indexed(loader)):
             return False
-        sampler = getattr(loader if loader.batch_sampler is None else loader.batch_sampler, "sampler", None)
-        return self._trainer.current_epoch > 0 or type(sampler) in (DistributedSampler, SequentialSampler)
+        is_first = self._early_epochs or self._trainer.current_epoch == 0
+        return not is_first or type(_sampler_of(loader)) in (DistributedSampler, SequentialSampler)
+
+    def _made_in(self, kind: str) -> Any:
+        return getattr(self._makers[kind], f"_last_{kind}_dl_reload_epoch")
+
+    def _make_as_then(self, kind: str, stock: Stock) -> None:
+        """A loader may depend on the epoch in which it was made, and the next reload counts from that."""
+        maker, counts = self._makers[kind], self._loop.epoch_progress.current
+        if maker._combined_loader is not None or getattr(maker, f"_should_reload_{kind}_dl"):
+            stock()
+            return
+        epoch, counts.completed = counts.completed, self._made_in(kind)
+        try:
+            stock()
+        finally:
+            counts.completed = epoch
 
     def _note_opening(self) -> None:
         self._opening = self._steps.opening_of(self._sources)
+        self._early_epochs = list(map(_epoch_at_opening, self._loop._combined_loader.flattened))
 
     def _start_epoch(self, stock: Stock, fetcher: Any) -> None:
         combined = self._loop._combined_loader
         opening, earlier = self._steps.opening_of(self._sources), combined._iterator
         stock(fetcher)
         if combined._iterator is not earlier:
-            self._opening = opening
+            self._opening, self._early_epochs = opening, []
+
+
+def _sampler_of(loader: DataLoader[Any]) -> object:
+    return getattr(loader if loader.batch_sampler is None else loader.batch_sampler, "sampler", None)
+
+
+def _epoch_at_opening(loader: object) -> int | None:
+    """None where the sampler is not asked until the first batch is."""
+    if isinstance(loader, DataLoader) and (loader.num_workers or loader.batch_sampler is None):
+        return int(getattr(_sampler_of(loader), "epoch", 0))
+    return None

@@ -25,6 +25,7 @@ from instep.trainers._custody import refusal_of_shards
 from instep.trainers._lightning_data import Data
 from instep.trainers._lightning_logs import Logs
 from instep.trainers._lightning_saving import Saving
+from instep.trainers._lightning_undoing import Loaded
 from instep.trainers._steps import Steps
 from instep.trainers._wrapping import Stock, Wrappers
 
@@ -37,6 +38,7 @@ class Fit:
     steps: Steps  # from the moment at which Lightning reads its checkpoint
     _data: Data
     _found: Checkpoint | None = None  # until the loop stands where it stood
+    _loaded: Loaded | None = None  # likewise
     _epoch_start: dict[str, Any] | None = None  # the random state before `on_train_epoch_start`
 
     def __init__(self, trainer: Any, settings: Settings, undo: bool | None) -> None:
@@ -60,7 +62,7 @@ class Fit:
         # Under manual optimization DDP shares its buffers only at times.
         flags = {name: getattr(self._ddp, name) for name in _DDP_FLAGS if self._ddp is not None}
         return _lightning_state.at_point(self._trainer, self._large) | {
-            "taken": self._data.taken,
+            **self._data.shared_state(),
             "length": self._trainer.num_training_batches,
             "ddp": flags,
             "saving": self._saving.saved(),
@@ -92,8 +94,9 @@ class Fit:
         if self._undo is None:
             self._undo = is_manual or any(isinstance(it, torch.optim.LBFGS) for it in trainer.optimizers)
         wrappers.after(trainer.precision_plugin, "_after_closure", self._before_update)
-        for optimizer in trainer.optimizers if is_manual else ():
-            wrappers.enter_context(optimizer.register_step_pre_hook(self._before_bare_update))
+        for optimizer in trainer.optimizers:
+            if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # a wrapper such as Lookahead takes no hooks
+                wrappers.enter_context(optimizer.register_step_pre_hook(self._before_bare_update))
         wrappers.around(epoch_loop, "reset", self._reset)
         wrappers.around(epoch_loop, "advance", self._advance)
         wrappers.before(epoch_loop, "on_advance_end", self._resume_point)
@@ -122,15 +125,22 @@ class Fit:
         self._data = Data(trainer, self.steps, self._wrappers)
         self._on_sigterm = signal.getsignal(signal.SIGTERM)
         self._found, self._users_path = self.steps.take_found(), path
-        if self._found:
-            self._offer(self._found)
-        else:
+        if not self._found:
             stock(path, *args, **kwargs)
+            return
+        if trainer.precision == "64-true":  # Lightning would round the weights first, and convert them then
+            trainer.precision_plugin.convert_module(trainer.lightning_module)
+        trainer._checkpoint_connector._loaded_checkpoint = self._to_load(self._found)
+        self._wrappers.after(trainer._checkpoint_connector, "restore_callbacks", self._note_loaded)
 
-    def _offer(self, found: Checkpoint) -> None:
+    def _note_loaded(self) -> None:
+        if self._found and not self._loaded:
+            self._loaded = Loaded(self._trainer)
+
+    def _to_load(self, found: Checkpoint) -> Any:
         loaded = _lightning_state.to_load(found, self._trainer.max_steps)
         self._saving.claim(loaded["callbacks"])
-        self._trainer._checkpoint_connector._loaded_checkpoint = _pl_migrate_checkpoint(loaded)
+        return _pl_migrate_checkpoint(loaded)
 
     def _take_over_ending(self) -> None:
         # Lightning's handler makes a collective wherever the signal finds the rank, and saves nothing.
@@ -144,10 +154,21 @@ class Fit:
     def _before_update(self) -> None:
         self.steps.before_update(undo=bool(self._undo))
 
-    def _before_bare_update(self, _optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Manual optimization may pass Lightning's wrapper by, which always gives a closure."""
-        if kwargs.get("closure") is None:
+    def _before_bare_update(self, _optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A module may pass Lightning's wrapper by. A closure has the backward pass, so it comes first."""
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
             self._before_update()
+            return None
+
+        def then_agree() -> Any:
+            loss = closure()
+            self._before_update()
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": then_agree}
+        return (args[0], then_agree, *args[2:]), kwargs
 
     def _reset(self, stock: Stock) -> None:
         with warnings.catch_warnings():
@@ -168,22 +189,15 @@ class Fit:
             stock(*args)
 
     def _start_epoch_again(self, found: Checkpoint) -> None:
-        """The hooks set up what no checkpoint has. What they do to the rest is undone by loading it again."""
-        trainer, connector = self._trainer, self._trainer._checkpoint_connector
-        connector._ckpt_path = self._users_path  # no ModelCheckpoint removes that file
-        if not (random := self.steps.own.get("epoch_start")):
-            return
-        _random.restore(_random.from_plain(random), self.steps.device)
+        """The hooks set up what no checkpoint has. What they do to the rest is undone."""
+        trainer, loaded, self._loaded = self._trainer, self._loaded, None
+        assert loaded is not None
+        trainer._checkpoint_connector._ckpt_path = self._users_path  # no ModelCheckpoint removes that file
+        if random := self.steps.own.get("epoch_start"):
+            _random.restore(_random.from_plain(random), self.steps.device)
         call._call_callback_hooks(trainer, "on_train_epoch_start")
         call._call_lightning_module_hook(trainer, "on_train_epoch_start")
-        for optimizer in trainer.optimizers:
-            optimizer.state.clear()  # a device may have no room for two
-        self._offer(found)
-        connector.restore_model()
-        connector.restore_datamodule()
-        connector.restore_callbacks()
-        connector.restore_training_state()
-        connector._loaded_checkpoint = {}
+        loaded.put_back(found, lambda: self._to_load(found))
 
     def _stand_after_step(self) -> None:
         trainer, steps, then = self._trainer, self.steps, self.steps.shared

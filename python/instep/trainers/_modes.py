@@ -23,7 +23,7 @@ class Modes:
         }
 
     def apply(self, changes: Changes) -> None:
+        """The others are set too, since the hooks that ran again may have changed them."""
         for flag, values in changes.items():
             for index, holder in enumerate(self._holders[flag]):
-                if index in values:
-                    setattr(holder, flag, values[index])
+                setattr(holder, flag, values.get(index, self._first[flag][index]))

@@ -60,6 +60,7 @@ class Steps:
     swaps_weights = False  # while it evaluates
     update_began = False
     _point_is_due = False
+    _is_checked = False
 
     def __init__(self, framework: Framework, model: torch.nn.Module, settings: Settings) -> None:
         self._framework = framework
@@ -111,8 +112,6 @@ class Steps:
         job.refresh()
         self._custody.recorder.refresh()
         self._modes = Modes(job.state)
-        # Now, and not at the first restart.
-        _plain.require_plain(self._shared_state(), "the trainer's state", numpy_scalars=True)
         job.in_loop = True
         _hooks.turns.append(self._turn)
 
@@ -148,6 +147,10 @@ class Steps:
         if self.update_began:
             return
         job = self._job
+        if not self._is_checked:
+            # Before there is a step to lose, but after the hooks in which callbacks make their state.
+            self._is_checked = True
+            _plain.require_plain(self._shared_state(), "the trainer's state", numpy_scalars=True)
         job.sample_before_once = None
         if undo:
             job.entry_copy = EntryCopy(job.state)

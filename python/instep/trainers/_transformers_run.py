@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 from instep._core import Refused
+from instep.job import _random
 from instep.resuming._checkpoint import Checkpoint
 from instep.resuming._custody import Settings
 from instep.trainers import _transformers_state
@@ -22,6 +23,7 @@ class Run:
     folder: str | None = None  # what was found, in the Trainer's format, until the Trainer has read it
     has_ended = False
     _epoch = 0
+    _epoch_start: dict[str, Any]  # what `on_epoch_begin` found
     _steps_per_epoch = 1
     _steps_in_epoch = 0  # that are done
     _replays = False  # until the loop stands where it stood
@@ -48,6 +50,7 @@ class Run:
         # A callback's own place among the others could not give the first and the last word.
         handler = trainer.callback_handler
         wrappers.around(handler, "on_train_begin", self._begin)
+        wrappers.around(handler, "on_epoch_begin", self._begin_epoch)
         wrappers.after(handler, "on_pre_optimizer_step", steps.before_update)
         wrappers.around(handler, "on_step_end", self._end_step)
         wrappers.after(handler, "on_prediction_step", self._look_for_swap)
@@ -64,7 +67,12 @@ class Run:
     def own_state(self) -> dict[str, Any]:
         trainer = self._trainer
         generators = generators_of([trainer.callback_handler.train_dataloader])
-        return {"loss": trainer._tr_loss, "flos": trainer.current_flos, "generators": generators}
+        return {
+            "loss": trainer._tr_loss,
+            "flos": trainer.current_flos,
+            "generators": generators,
+            "epoch_start": self._epoch_start,
+        }
 
     def large_state(self, checkpoint: Checkpoint) -> dict[str, Any]:
         return _transformers_state.large_parts(self._trainer, checkpoint)
@@ -111,9 +119,28 @@ class Run:
             trainer.args.eval_on_start = False
         return trainer.control
 
+    def _begin_epoch(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        """After a restart the hooks find what they found the first time."""
+        state, steps = self._trainer.state, self._steps
+        now = {"epoch": state.epoch, "global_step": state.global_step}
+        start: dict[str, Any] = {"state": now, "random": _random.as_plain(_random.capture(steps.device))}
+        if not self._replays:
+            self._epoch_start = start
+            return stock(*args, **kwargs)
+        start["state"] = {"epoch": self._epoch, "global_step": state.global_step - self._steps_in_epoch}
+        self._epoch_start = start = steps.own.get("epoch_start", start)
+        vars(state).update(start["state"])
+        _random.restore(_random.from_plain(start["random"]), steps.device)
+        control = stock(*args, **kwargs)
+        vars(state).update(now)
+        _transformers_state.load_again(self._trainer, self.folder)
+        return control
+
     def _run_epoch(self, stock: Stock, /, **given: Any) -> None:
         trainer, steps, loaders = self._trainer, self._steps, [given["train_dataloader"]]
         self._runs_epochs = True
+        is_first = given["epoch"] == given["epochs_trained"]
+        skipped = given["steps_trained_in_current_epoch"] if is_first else 0
         if self._replays:
             self._replays = False
             if not self._finish_last_step(given):
@@ -121,9 +148,10 @@ class Run:
             trainer._save_rng_state(self.folder)  # the Trainer reads it once it has passed over the batches
             steps.rewind(loaders)
         else:
+            if is_first and not skipped:  # as the Trainer is about to, before it shuffles
+                trainer._load_rng_state(given["resume_from_checkpoint"])
             steps.start_pass(steps.opening_of(loaders))
         self._epoch = given["epoch"]
-        skipped = given["steps_trained_in_current_epoch"] if self._epoch == given["epochs_trained"] else 0
         self._steps_in_epoch = skipped // trainer.args.gradient_accumulation_steps
         stock(**given)
 

@@ -71,6 +71,14 @@ def unpack(checkpoint: Checkpoint, model: torch.nn.Module, steps: Steps) -> str:
     return os.fsdecode(link.team.exchange(JobCall.START, os.fsencode(folder))[link.rank - link.place])
 
 
+def load_again(trainer: Any, folder: str | None) -> None:
+    """Undoes what `on_train_begin` and `on_epoch_begin` have done a second time."""
+    bare_optimizer(trainer).state.clear()  # a device may have no room for two
+    trainer._load_from_checkpoint(folder)
+    trainer._load_optimizer_and_scheduler(folder)
+    trainer._load_scaler(folder)
+
+
 def load_the_rest(trainer: Any, then: dict[str, Any]) -> None:
     """What the Trainer does not read from the folder."""
     vars(trainer).update(then["counts"])
