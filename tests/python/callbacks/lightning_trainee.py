@@ -157,6 +157,54 @@ class Habits(Model):
         self.log("stacked", torch.stack([it["loss"] for it in self.losses]).mean(), sync_dist=True)
 
 
+class Hooks(Model):
+    """Its hooks change what is saved, and what it loads."""
+
+    heat = 1.0
+
+    def on_train_start(self):
+        self.network[0].requires_grad_(False)
+        self.network[2].eval()
+
+    def on_train_epoch_start(self):
+        self.network[4].weight.data.mul_(0.9)
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+        for moments in self.trainer.optimizers[0].state.values():
+            moments["exp_avg"].zero_()
+        if self.current_epoch == 1:
+            self.network.requires_grad_(True).train()
+        if self.current_epoch == 2:
+            self.heat /= 3
+
+    def loss_of(self, batch):
+        return super().loss_of(batch) * self.heat
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["heat"] = self.heat
+        checkpoint["state_dict"] = {f"short.{key}": it for key, it in checkpoint["state_dict"].items()}
+
+    def on_load_checkpoint(self, checkpoint):
+        self.heat = checkpoint.pop("heat")
+        self.network[4] = torch.nn.Linear(8, 1, dtype=self.dtype)
+        checkpoint["state_dict"] = {key[6:]: it for key, it in checkpoint["state_dict"].items()}
+
+
+class BareStep(Model):
+    """It passes Lightning's wrapper of the optimizer by, in three ways."""
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        if epoch == 0:
+            closure()
+            optimizer.optimizer.step()
+        elif epoch == 1:
+            optimizer.optimizer.step(closure)
+        else:
+            optimizer.optimizer.step(closure=closure)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.05)
+
+
 class OneScheduler(Model):
     def configure_optimizers(self):
         optimizer = torch.optim.Adam([it for it in self.parameters() if it.requires_grad], lr=0.05)
@@ -210,9 +258,52 @@ class Average(lightning.Callback):
         self.average = saved["average"]
 
 
-WATCHED = (callbacks.EarlyStopping, Average, callbacks.WeightAveraging)
-MODELS = {"two optimizers": TwoOptimizers, "manual": Manual, "habits": Habits, "one scheduler": OneScheduler}
+class Tally(lightning.Callback):
+    """It has no state until training starts."""
+
+    def on_train_start(self, trainer, model):
+        self.sum = torch.zeros(())
+
+    def on_train_batch_end(self, trainer, model, outputs, *_):
+        self.sum += trainer.global_step
+
+    def state_dict(self):
+        return {"sum": self.sum}
+
+    def load_state_dict(self, saved):
+        self.sum = saved["sum"]
+
+
+class Moved(lightning.Callback):
+    """As one that moves what it has loaded to the device."""
+
+    is_moved = False
+
+    def on_fit_start(self, *_):
+        self.is_moved = True
+
+    def on_train_batch_start(self, *_):
+        assert self.is_moved
+
+    def state_dict(self):
+        return {"table": torch.ones(2)}
+
+    def load_state_dict(self, saved):
+        self.is_moved = False
+
+
+WATCHED = (callbacks.EarlyStopping, Average, Tally, callbacks.WeightAveraging)
+MODELS = {
+    "two optimizers": TwoOptimizers,
+    "manual": Manual,
+    "habits": Habits,
+    "hooks": Hooks,
+    "bare step": BareStep,
+    "one scheduler": OneScheduler,
+}
 OTHERS = {
+    "tally": Tally,
+    "moved": Moved,
     "thaw": Thaw,
     "odd": Odd,
     "swa": lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=3),
@@ -249,6 +340,7 @@ class Data(lightning.LightningDataModule):
         return {
             "stock": lambda: DataLoader(samples(56), 4, shuffle=True),
             "workers": lambda: DataLoader(samples(56), 4, shuffle=True, num_workers=1),
+            "by epoch": lambda: DataLoader(samples(56 + self.trainer.current_epoch)[:56], 4, shuffle=True),
             "weighted": lambda: DataLoader(samples(56), 4, sampler=WeightedRandomSampler([1.0] * 56, 56)),
             "stream": lambda: DataLoader(Stream(), 4),
             "stateful stream": lambda: StatefulDataLoader(StatefulStream(), 4),
@@ -257,7 +349,8 @@ class Data(lightning.LightningDataModule):
         }[trainee.get("data", "stock")]()
 
     def val_dataloader(self):
-        return DataLoader(samples(24), 4)
+        more = self.trainer.current_epoch if trainee.get("data") == "by epoch" else 0
+        return DataLoader(samples(24 + more)[:24], 4)
 
 
 def main():

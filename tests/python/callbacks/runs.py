@@ -29,6 +29,7 @@ _CALLER = """
 
 class Runs:
     def __init__(self, framework, folder, start_instep):
+        self.framework = framework
         self.script = HERE / f"{framework}_trainee.py"
         self.folder = folder
         self._start = start_instep
@@ -65,13 +66,13 @@ class Runs:
     def check_same(self):
         assert self.results("calm")
         assert not (found := differences(self.results("calm"), self.results("disturbed"))), found
-        assert self._batches("disturbed") == self._batches("calm")
+        assert self.batches("disturbed") == self.batches("calm")
         assert self._own_checkpoints("disturbed") == self._own_checkpoints("calm")
 
     def results(self, name):
         return [torch.load(path) for path in sorted((self.folder / name).glob("result-*"))]
 
-    def _batches(self, name):
+    def batches(self, name):
         """A step that was not finished has its batches again."""
         return [
             list(dict.fromkeys(path.read_text().splitlines()))

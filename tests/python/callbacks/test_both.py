@@ -1,10 +1,12 @@
 """What both callbacks promise. Steps count from 0 in a fault, and an epoch has four."""
 
 import json
+import lzma
 import os
 import re
 import shlex
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from callbacks.runs import KILL, NO_RESTART, RUN, SECONDS, VARIABLES, events, resumed_steps
+from callbacks.runs import HERE, KILL, NO_RESTART, RUN, SECONDS, VARIABLES, events, resumed_steps
 from cluster.hosts import Hosts
 from resuming.trainee import differences
 
@@ -113,6 +115,29 @@ def test_checkpoints_serve_when_no_rank_survives(runs, tmp_path):
     assert 1 <= resumed_steps(result)[0] <= 6 and events(result, "checkpoint")
     runs.check_same()
     assert torch.load(tmp_path / "saved/1/step-00000012.pt", weights_only=True)["job"]["finished"]
+
+
+def test_the_first_checkpoints_that_the_callbacks_wrote_still_resume(runs, tmp_path):
+    """Commit 4c7eacd saved them, with no options, after a kill in step 6. Never make them again."""
+    path = tmp_path / "saved/1/step-00000006.pt"
+    path.parent.mkdir(parents=True)
+    path.write_bytes(lzma.decompress((HERE / f"{runs.framework}-format-1.pt.xz").read_bytes()))
+    result = runs.run({"calm": True, "resilient": {"checkpoint_dir": "saved"}})
+    assert resumed_steps(result) == [6] and not events(result, "warning"), result.stderr
+    assert runs.batches("disturbed") == [it[11:] for it in runs.batches("calm")]
+    for calm, resumed in zip(runs.results("calm"), runs.results("disturbed"), strict=True):
+        assert (resumed["counts"], resumed["random"]) == (calm["counts"], calm["random"])
+        # Another processor rounds otherwise, and Adam makes much of that where the gradient is nought.
+        torch.testing.assert_close(
+            resumed["weights"]["network.4.weight"], calm["weights"]["network.4.weight"], atol=1e-3, rtol=0
+        )
+
+
+def test_under_torchrun_a_checkpoint_dir_is_refused(runs, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    command = [*launcher, *runs.command("disturbed", {"resilient": {"checkpoint_dir": "saved"}})]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=SECONDS)
+    assert run.returncode and "Resilient cannot save to its checkpoint_dir" in run.stderr, run.stderr
 
 
 @pytest.mark.parametrize("name", ["with_lightning", "with_transformers"])

@@ -59,8 +59,28 @@ def test_manual_step_that_logs_after_its_update_is_undone(lightning):
 
 
 def test_what_a_module_keeps_in_attributes_is_there_again(lightning):
-    lightning.check_survives({"model": "habits"}, ["forward", 6, 0, KILL, 6], ["validation", 12, 1, KILL, 12])
+    faults = ["forward", 6, 0, KILL, 6], ["forward", 10, 0, KILL, 10], ["validation", 16, 1, KILL, 16]
+    lightning.check_survives({"model": "habits", "trainer": {"max_epochs": 4}}, *faults)
     assert {"mean", "stacked"} <= set(lightning.results("disturbed")[0]["metrics"])
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true"])
+def test_hooks_that_run_again_change_nothing_that_was_saved(lightning, precision):
+    trainer = {"strategy": "auto", "limit_train_batches": 8, "max_epochs": 4, "precision": precision}
+    options = {"model": "hooks", "callbacks": ["tally", "moved"], "trainer": trainer}
+    faults = ["forward", 2, 0, "raise", 2], ["forward", 10, 0, "raise", 10], ["forward", 14, 0, "raise", 14]
+    lightning.check_survives(options, *faults, flags=ONE_RANK)
+
+
+def test_an_optimizer_step_that_passes_lightnings_wrapper_by_is_a_step(lightning):
+    faults = ["forward", 2, 0, KILL, 2], ["backward", 6, 1, KILL, 6], ["backward", 10, 0, KILL, 10]
+    lightning.check_survives({"model": "bare step"}, *faults)
+
+
+def test_loaders_are_made_again_in_the_epochs_in_which_they_would_have_been(lightning):
+    options = {"data": "by epoch", "trainer": {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 5}}
+    faults = ["forward", 6, 0, KILL, 6], ["forward", 9, 1, KILL, 9], ["validation", 16, 1, KILL, 16]
+    lightning.check_survives(options, *faults)
 
 
 @pytest.mark.parametrize("callback", ["thaw", "swa"])
@@ -120,11 +140,17 @@ def test_lightning_resumes_from_the_checkpoint_without_instep(lightning, tmp_pat
     assert lightning.results("stock")[0]["counts"][:2] == [12, 3]
 
 
-def test_a_restart_goes_on_from_its_own_step_and_not_from_ckpt_path(lightning, tmp_path):
-    lightning.run({"resilient": None, "trainer": {"max_epochs": 1}}, name="first")
-    options = {"ckpt_path": str(tmp_path / "first/own/epoch=0-step=4.ckpt"), "calm": True}
-    assert resumed_steps(lightning.run(options | {"faults": [["forward", 6, 0, KILL]]})) == [2]
-    lightning.check_same()
+@pytest.mark.parametrize(
+    ("options", "ranks"), [({}, 2), ({"data": "workers"}, 2), ({"model": "habits", "strategy": "auto"}, 1)]
+)
+def test_a_restart_goes_on_from_its_own_step_and_not_from_ckpt_path(lightning, tmp_path, options, ranks):
+    trainer = {"strategy": options.get("strategy", "ddp"), "limit_train_batches": 7, "max_epochs": 4}
+    flags = ("--nproc-per-node", ranks)
+    first = options | {"resilient": None, "trainer": trainer | {"max_epochs": 1}}
+    lightning.run(first, name="first", flags=flags)
+    options = options | {"ckpt_path": str(tmp_path / "first/own/epoch=0-step=4.ckpt"), "trainer": trainer}
+    faults = ["forward", 5, 0, "raise", 1], ["forward", 6, 0, "raise", 2], ["forward", 10, 0, "raise", 6]
+    lightning.check_survives(options, *faults, flags=flags)
 
 
 def test_the_file_that_ckpt_path_names_is_not_pruned_after_a_restart(lightning, tmp_path):

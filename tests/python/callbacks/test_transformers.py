@@ -47,12 +47,20 @@ def test_an_epoch_that_was_cut_short_does_not_move_the_place(transformers):
     transformers.check_survives({"cuts epoch at": 2}, *faults)
 
 
-def test_a_restart_goes_on_from_its_own_step_and_not_from_the_users_checkpoint(transformers, tmp_path):
-    transformers.run(
-        {"resilient": None, "arguments": {"save_strategy": "steps", "save_steps": 5}}, name="first"
-    )
-    options = {"ckpt_path": str(tmp_path / "first/own/checkpoint-5")}
-    transformers.check_survives(options, ["forward", 7, 0, KILL, 2], ["forward", 9, 1, KILL, 4])
+def test_hooks_that_begin_an_epoch_again_find_what_they_found_and_change_nothing_saved(transformers):
+    faults = ["forward", 2, 0, KILL, 2], ["validation", 4, 1, KILL, 4], ["forward", 6, 1, KILL, 6]
+    faults += ["forward", 7, 0, KILL, 7], ["forward", 10, 0, KILL, 10], ["validation", 12, 1, KILL, 12]
+    options = {"curriculum": True, "arguments": {"ddp_find_unused_parameters": True}}
+    transformers.check_survives(options, *faults)
+
+
+@pytest.mark.parametrize("step", [4, 5])
+def test_a_restart_goes_on_from_its_own_step_and_not_from_the_users_checkpoint(transformers, tmp_path, step):
+    order = {"train_sampling_strategy": "group_by_length"}
+    saving = {"save_strategy": "steps", "save_steps": step}
+    transformers.run({"resilient": None, "arguments": order | saving}, name="first")
+    options = {"ckpt_path": str(tmp_path / f"first/own/checkpoint-{step}"), "arguments": order}
+    transformers.check_survives(options, ["forward", 7, 0, KILL, 7 - step], ["forward", 9, 1, KILL, 9 - step])
 
 
 @pytest.mark.parametrize(

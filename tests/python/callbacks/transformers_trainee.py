@@ -12,7 +12,7 @@ trainee = Trainee()
 
 
 class Model(torch.nn.Module):
-    step = 0
+    step, factor = 0, 1
 
     def __init__(self):
         super().__init__()
@@ -20,7 +20,7 @@ class Model(torch.nn.Module):
 
     def forward(self, index, inputs, labels):
         step = self.step
-        loss = (self.network(inputs) + noise() - labels).square().mean()
+        loss = (self.network(inputs) + noise() - labels).square().mean() * self.factor
         if self.training:
             trainee.note_batch(step, index)
             trainee.in_backward(loss, step)
@@ -59,6 +59,20 @@ class Faults(transformers.TrainerCallback):
 
     def on_save(self, args, state, *_, **__):
         trainee.at("saved", state.global_step)
+
+
+class Curriculum(transformers.TrainerCallback):
+    """What it does when an epoch begins must be done once, and with that epoch's numbers."""
+
+    def on_train_begin(self, *_, model, **__):
+        model.network[0].bias.requires_grad_(False)
+
+    def on_epoch_begin(self, args, state, *_, model, optimizer, **__):
+        model.factor = [1, 2, 3][int(state.epoch)] + state.global_step + torch.rand(())
+        model.network[4].weight.data.mul_(0.9)
+        optimizer.param_groups[0]["lr"] *= 0.9
+        if state.epoch == 1:
+            model.requires_grad_(True)
 
 
 class Trainer(transformers.Trainer):
@@ -120,6 +134,8 @@ def main():
         ),
         callbacks=[it for it in (resilient, Faults(), stopping) if it],
     )
+    if trainee.get("curriculum"):
+        trainer.add_callback(Curriculum())
     if trainee.get("scaler"):
         trainer.accelerator.scaler = scaler()  # Accelerate makes one only for a GPU
     if trainee.get("shards"):
