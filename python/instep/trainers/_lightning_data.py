@@ -130,5 +130,6 @@ def _sampler_of(loader: DataLoader[Any]) -> object:
 def _epoch_at_opening(loader: object) -> int | None:
     """None where the sampler is not asked until the first batch is."""
     if isinstance(loader, DataLoader) and (loader.num_workers or loader.batch_sampler is None):
-        return int(getattr(_sampler_of(loader), "epoch", 0))
+        epoch = getattr(_sampler_of(loader), "epoch", 0)
+        return epoch if isinstance(epoch, int) else 0
     return None

@@ -41,7 +41,7 @@ class Loaded:
         if not _alike({key: saved.get(key) for key in now}, now):
             self._run_load_hooks(_placed_like(unedited(), now))
         trainer.lightning_module.load_state_dict(self._weights, strict=False)
-        parts = [(it, checkpoint["callbacks"].get(it.state_key)) for it in trainer.callbacks]
+        parts = [(it, checkpoint.get("callbacks", {}).get(it.state_key)) for it in trainer.callbacks]
         parts.append((trainer.datamodule, checkpoint.get(type(trainer.datamodule).__qualname__)))
         for part, then in parts:
             if then and not _alike(then, its := part.state_dict()):

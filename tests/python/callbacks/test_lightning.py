@@ -185,6 +185,18 @@ def test_without_instep_it_warns_or_resumes_from_its_checkpoints(tmp_path):
     assert "Job a ended at step 5: 0 skips" in run.stderr
 
 
+def test_state_that_is_loaded_again_goes_to_the_devices_of_what_it_replaces(tmp_path):
+    program = """if True:
+        import torch
+        from instep.trainers._lightning_undoing import _placed_like
+
+        saved, moved = torch.ones(1), torch.ones(1, device="meta")
+        placed = _placed_like({"a": [saved, saved], "b": saved, "c": 1}, {"a": [moved], "b": saved, "c": 2})
+        assert [it.is_meta for it in (*placed["a"], placed["b"])] == [True, False, False] and placed["c"] == 1
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=SECONDS)
+
+
 def test_sharded_strategy_and_bad_arguments_are_refused(tmp_path):
     program = """if True:
         import lightning, pytest
