@@ -170,8 +170,7 @@ def _report_unhandled() -> None:
 def _on_exit() -> None:
     if member := Member.current():
         _report_unhandled()
-        try:
-            while before_exit:
-                before_exit.pop()(has_failed())
-        finally:
-            member.exit(has_failed())
+        with contextlib.ExitStack() as ending:  # each runs, even if a signal has broken off the one before
+            for action in (member.exit, *before_exit):
+                ending.callback(action, has_failed())
+            before_exit.clear()

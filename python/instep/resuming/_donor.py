@@ -17,7 +17,7 @@ from instep._core import FIRST_REACH, Member, OfferAnswer, OfferStage
 from instep.job import _checks, _failures, _hooks
 from instep.job._team import tell
 from instep.rank import _boot, _link
-from instep.resuming import _copies, _plain
+from instep.resuming import _copies, _plain, _shield
 
 if TYPE_CHECKING:
     from instep.job._progress import Progress
@@ -137,6 +137,7 @@ def give_the_rest() -> None:
         _hand_over(OfferStage.INTERRUPTED)
 
 
+@_shield.shielded()
 def _at_exit(failed: bool) -> None:
     _own.main_has_left = True
     try:

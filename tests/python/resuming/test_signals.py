@@ -80,3 +80,32 @@ def test_under_watch_survivors_save_and_the_command_is_not_run_again(instep, scr
     assert (result.status, result.verdict["kind"]) == (1, "killed"), result.stderr
     assert "starting again" not in result.stderr
     check_goes_on(launch, tmp_path, 6)
+
+
+@pytest.mark.parametrize("handler", ["instep's", pytest.param("the program's", marks=pytest.mark.slow)])
+def test_signal_does_not_break_off_a_hand_over_at_exit(instep, script, tmp_path, handler):
+    path = script("""
+        import atexit, os, signal, sys, torch, instep
+
+        class Signalling(torch.nn.Linear):
+            def state_dict(self, *args, **options):
+                if is_ending:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    print("signalled")
+                return super().state_dict(*args, **options)
+
+        is_ending = False
+        if sys.argv[1] != "instep's":
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+        job = instep.Job({"model": Signalling(1, 1)}, checkpoint_dir="saved")
+        atexit.register(lambda: globals().update(is_ending=True))
+        for index in (batches := job.batches(range(9))):
+            if index == 3:
+                sys.exit()
+            with job.step():
+                pass
+    """)
+    result = instep("run", path, handler)
+    assert (result.status, result.stdout.split()[0]) == (0, "signalled"), result.stderr
+    (newest,) = (tmp_path / "saved/1").glob("*.pt")
+    assert torch.load(newest, weights_only=True)["job"]["step"] == 3
