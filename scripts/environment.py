@@ -161,10 +161,10 @@ def install_tools() -> None:
         pip_install(VENV, *requirements)
         if tools := missing_build_tools():
             pip_install(VENV, "--ignore-installed", *tools)  # a borrowed package puts no program in .venv/bin
-        add_torchrun()
 
     inputs = (ROOT, os.path.realpath(sys.executable), sys.version, borrowed, requirements)
     unless_done(VENV / "tools-done", inputs, create)
+    add_torchrun()
 
 
 def install_group(name: str) -> None:
@@ -191,7 +191,7 @@ def install_instep() -> None:
     modules = sorted(ROOT.glob("python/**/*.py"))
 
     def build() -> None:
-        say("Building instep")
+        say("Building instep, which takes a few minutes the first time")
         folder = "editable-oldest" if OLDEST else "editable"
         build_dir = f"--config-settings=build-dir=build/{folder}/{{wheel_tag}}"
         pip_install(VENV, "--no-build-isolation", "--no-deps", build_dir, "--editable", str(ROOT))

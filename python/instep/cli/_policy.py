@@ -68,7 +68,11 @@ SHUTDOWN_TIMEOUT = Flag(
     last_variable="TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
 )
 MAX_RESTARTS = Flag[int | None](
-    "max-restarts", "N", values.count, None, "start a failed job again, at most this often (default: 0)"
+    "max-restarts",
+    "N",
+    values.count,
+    None,
+    "start a failed job again, at most this often (default: 0; with a Job, while it gets further)",
 )
 
 STOPPING_FLAGS: tuple[Flag[Any], ...] = (SIGNALS, SHUTDOWN_TIMEOUT, MAX_RESTARTS)
