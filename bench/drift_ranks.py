@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from instep.rank import _activity, _updates
+from instep._core import count_update
+from instep.rank import _updates
 
 # Layers and their width.
 MODELS = {"small": (3, 256), "many": (500, 8)}
@@ -33,7 +34,7 @@ def share_of_time(seconds: float, layers: int, width: int) -> float:
 
         return call
 
-    _updates.remove(_activity.count_step)  # it shares the hook, and is no part of the check
+    _updates.remove(count_update)  # it shares the hook, and is no part of the check
     hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
     (key,) = (key for key, hook in hooks.items() if hook.__module__ == _updates.__name__)
     hooks[key] = timed(hooks[key])

@@ -80,6 +80,14 @@ def correct_local_sgd_under_no_sync():
             train(model, optimizer, 1)
 
 
+def correct_one_local_update_between_two_looks():
+    optimizer = sgd(model := DDP(network()))
+    train(model, optimizer, 11)
+    with model.no_sync():
+        train(model, optimizer, 1)
+    train(model, optimizer, 25)
+
+
 def correct_local_sgd_in_a_closure():
     optimizer = sgd(model := DDP(network()))
 

@@ -64,10 +64,11 @@ def _follow_updates(_torch: ModuleType) -> None:
 
     # A watched command may have another torch, such as an old one, and its import must not fail for this.
     with contextlib.suppress(ImportError, AttributeError, TypeError):
-        from instep.rank import _activity, _orders, _replicas, _updates
+        from instep._core import count_update
+        from instep.rank import _orders, _replicas, _updates
 
         _updates.install()
-        _updates.add(_activity.count_step)
+        _updates.add(count_update)
         _replicas.install()
         _orders.install()
 

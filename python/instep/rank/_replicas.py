@@ -17,7 +17,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.hooks import RemovableHandle
 
-from instep._core import Member
+from instep._core import Member, drop_nap, nap, with_naps
 from instep.rank import _torch, _updates
 from instep.rank._samples import Sample, digest, sample_of
 
@@ -28,6 +28,7 @@ _MOST_OPTIMIZERS = 64
 # Updates for which a device's copy is left to arrive. To wait for it would be to wait for other ranks.
 _DEVICE_LAG = 8
 _NEVER = 2**63
+_SYNC_FLAGS = ("require_backward_grad_sync", "require_forward_param_sync")
 
 
 @dataclass(frozen=True)
@@ -112,24 +113,32 @@ class _Watch:
         self.models: weakref.WeakKeyDictionary[DDP, int] = weakref.WeakKeyDictionary()  # optimizers tried
         self.optimizers: dict[int, list[_Replica]] = {}  # by id, which is quicker than a weak key
         self._namesakes: Counter[int] = Counter()
+        self._listener = with_naps(self._after_update)
 
     def add(self, ddp: DDP) -> None:
         if ddp.process_group.size() > 1 and ddp not in self.models:
             self.models[ddp] = 0
-            _updates.add(self.after_update)
+            _updates.add(self._listener)
 
-    def after_update(self, optimizer: Any) -> None:
+    def _after_update(self, optimizer: Any, slept: int) -> None:
+        """It has `slept` through that many updates before this one."""
         if (replicas := self.optimizers.get(id(optimizer))) is None:
-            weakref.finalize(optimizer, self.optimizers.pop, id(optimizer), None)
+            weakref.finalize(optimizer, self._forget, id(optimizer))
             replicas = self.optimizers[id(optimizer)] = self._replicas_under(optimizer)
         for replica in replicas:
-            if (ddp := replica.ddp()) is not None and not (
-                ddp.require_backward_grad_sync and ddp.require_forward_param_sync
-            ):
+            if (ddp := replica.ddp()) is not None and not all(getattr(ddp, it) for it in _SYNC_FLAGS):
                 replica.may_differ = True  # this update's gradients were made under no_sync
-            replica.updates += 1
+            replica.updates += slept + 1
             if replica.hook is not None or replica.updates >= replica.due:
                 replica.plan(optimizer)
+        if all(it.hook is None for it in replicas):
+            compared = [it.ddp for it in replicas if it.ddp() is not None and not it.may_differ]
+            length = min((it.due - it.updates - 1 for it in replicas), default=_NEVER)
+            nap(id(optimizer), length, [(ddp, flag) for ddp in compared for flag in _SYNC_FLAGS])
+
+    def _forget(self, optimizer: int) -> None:
+        self.optimizers.pop(optimizer, None)
+        drop_nap(optimizer)
 
     def _replicas_under(self, optimizer: Any) -> list[_Replica]:
         replicas = []
@@ -168,6 +177,7 @@ def install() -> None:
 def count_from(updates: int) -> None:
     """For all ranks after a lost step, in which only some may have begun an update."""
     _watch.first_count = updates
-    for replicas in list(_watch.optimizers.values()):
+    for optimizer, replicas in _watch.optimizers.copy().items():
+        drop_nap(optimizer)
         for replica in replicas:
             replica.count_from(updates)

@@ -61,11 +61,6 @@ py::dict survey_of(const supervisor::Event& event) {
 
 void bind_activity(py::module_& module) {
   module.def("waits_for_data", waits_for_data);
-  module.def("count_update", [] {
-    if (journal::Meter* meter = own_meter()) {
-      meter->count(journal::Milestone::update);
-    }
-  });
   module.def("count_commit", [](std::uint64_t step) {
     if (journal::Meter* meter = own_meter()) {
       meter->show_job_step(step);

@@ -12,6 +12,7 @@ namespace py = pybind11;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_activity(py::module_& module);
+void bind_updates(py::module_& module);
 void bind_job(py::module_& module);
 void bind_loader(py::module_& module);
 void bind_member(py::module_& module);
