@@ -40,6 +40,7 @@ class Fit:
     _found: Checkpoint | None = None  # until the loop stands where it stood
     _loaded: Loaded | None = None  # likewise
     _epoch_start: dict[str, Any] | None = None  # the random state before `on_train_epoch_start`
+    _expects_update = False  # a start hook may call `step` only to warm the optimizer up
 
     def __init__(self, trainer: Any, settings: Settings, undo: bool | None) -> None:
         strategy = trainer.strategy
@@ -156,13 +157,15 @@ class Fit:
 
     def _before_bare_update(self, _optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A module may pass Lightning's wrapper by. A closure has the backward pass, so it comes first."""
+        if not self._expects_update:
+            return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._before_update()
             return None
 
-        def then_agree() -> Any:
-            loss = closure()
+        def then_agree(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
             self._before_update()
             return loss
 
@@ -186,7 +189,11 @@ class Fit:
             self._stand_after_step()
         else:
             self._data.before_batch()
-            stock(*args)
+            self._expects_update = True
+            try:
+                stock(*args)
+            finally:
+                self._expects_update = not self._trainer.lightning_module.automatic_optimization
 
     def _start_epoch_again(self, found: Checkpoint) -> None:
         """The hooks set up what no checkpoint has. What they do to the rest is undone."""

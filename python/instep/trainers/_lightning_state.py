@@ -9,7 +9,7 @@ from instep.resuming import _entries, _plain
 from instep.resuming._checkpoint import Checkpoint
 from instep.trainers._custody import settings_of, with_settings
 
-_INSTEPS_KEYS = ("format", "state", "job", "ranks")
+INSTEPS_KEYS = ("format", "state", "job", "ranks")
 
 
 def at_point(trainer: Any, large: set[str]) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def to_load(checkpoint: Checkpoint, max_steps: int) -> dict[str, Any]:
     loaded = {
         key: copy.copy(it) if key == "state_dict" else _entries.cloned(it)
         for key, it in checkpoint.items()
-        if key not in _INSTEPS_KEYS
+        if key not in INSTEPS_KEYS
     }
     loop = loaded["loops"]["fit_loop"] = copy.deepcopy(checkpoint["state"]["lightning"]["fit_loop"])
     if max_steps > 0:

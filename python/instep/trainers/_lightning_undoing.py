@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.trainer import call
 
 from instep.resuming import _entries, _plain
+from instep.trainers._lightning_state import INSTEPS_KEYS
 
 _FACTS = ("epoch", "global_step", "pytorch-lightning_version")
 _STATES = ("state_dict", "loops", "callbacks", "optimizer_states", "lr_schedulers")
@@ -37,8 +38,11 @@ class Loaded:
         connector._loaded_checkpoint = checkpoint
         connector.restore_training_state()
         connector._loaded_checkpoint = {}
-        now = self._added_by_hooks()
-        if not _alike({key: saved.get(key) for key in now}, now):
+        try:
+            now = self._added_by_hooks(connector.dump_checkpoint(False))
+        except Exception:  # `on_save_checkpoint` may read what only a step sets
+            now = None
+        if not _alike(self._added_by_hooks(saved), now):
             self._run_load_hooks(_placed_like(unedited(), now))
         trainer.lightning_module.load_state_dict(self._weights, strict=False)
         parts = [(it, checkpoint.get("callbacks", {}).get(it.state_key)) for it in trainer.callbacks]
@@ -47,14 +51,17 @@ class Loaded:
             if then and not _alike(then, its := part.state_dict()):
                 part.load_state_dict(_placed_like(then, its))
 
-    def _added_by_hooks(self) -> dict[str, Any]:
-        """What `on_save_checkpoint` would put in a checkpoint now."""
+    def _added_by_hooks(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """What `on_save_checkpoint` has put there."""
         trainer = self._trainer
         names = (type(it).__qualname__ for it in (trainer.datamodule, trainer.precision_plugin))
-        known = {*_FACTS, *_STATES, *names}
-        return {
+        known = {*_FACTS, *_STATES, *INSTEPS_KEYS, *names}
+        weights = {
+            key: it for key, it in checkpoint.get("state_dict", {}).items() if key not in self._weights
+        }
+        return {"state_dict": weights} | {
             key: it
-            for key, it in self._connector.dump_checkpoint(False).items()
+            for key, it in checkpoint.items()
             if key not in known and not str(key).endswith(_HYPERPARAMETERS)
         }
 

@@ -189,6 +189,37 @@ class Hooks(Model):
         checkpoint["state_dict"] = {key[6:]: it for key, it in checkpoint["state_dict"].items()}
 
 
+class Forgetful(Model):
+    """Its start resets what it has loaded, and warms the optimizer up."""
+
+    drift = None
+
+    def on_train_start(self):
+        self.drift = None
+        self.trainer.optimizers[0].step()
+
+    def loss_of(self, batch):
+        return super().loss_of(batch) * (self.drift or 1)
+
+    def on_train_batch_end(self, *_):
+        self.last = self.global_step
+        if self.global_step == 1:
+            self.drift = 3
+
+    def on_save_checkpoint(self, checkpoint):
+        if trainee.get("saves last"):
+            checkpoint["last"] = self.last
+        if self.drift:
+            where = checkpoint["state_dict"] if trainee.get("among weights") else checkpoint
+            where["drift"] = torch.tensor(self.drift)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.drift = int(checkpoint["state_dict"].pop("drift", checkpoint.get("drift")))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.05)
+
+
 class BareStep(Model):
     """It passes Lightning's wrapper of the optimizer by, in three ways."""
 
@@ -298,6 +329,7 @@ MODELS = {
     "manual": Manual,
     "habits": Habits,
     "hooks": Hooks,
+    "forgetful": Forgetful,
     "bare step": BareStep,
     "one scheduler": OneScheduler,
 }

@@ -72,6 +72,12 @@ def test_hooks_that_run_again_change_nothing_that_was_saved(lightning, precision
     lightning.check_survives(options, *faults, flags=ONE_RANK)
 
 
+@pytest.mark.parametrize("variant", ["plain", "saves last", "among weights"])
+def test_what_a_start_hook_resets_is_loaded_again_and_its_warm_up_is_no_step(lightning, variant):
+    options = {"model": "forgetful", variant: True, "data": "stateful stream"}
+    lightning.check_survives(options, ["forward", 6, 0, KILL, 6])
+
+
 def test_an_optimizer_step_that_passes_lightnings_wrapper_by_is_a_step(lightning):
     faults = ["forward", 2, 0, KILL, 2], ["backward", 6, 1, KILL, 6], ["backward", 10, 0, KILL, 10]
     lightning.check_survives({"model": "bare step"}, *faults)
