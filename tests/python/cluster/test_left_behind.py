@@ -1,4 +1,4 @@
-"""A host that was frozen leaves a lock, and later a save, in a folder that it shares with others."""
+"""A host that was frozen leaves a lock, and later a save, which must not mislead the others."""
 
 import pytest
 
@@ -15,8 +15,9 @@ def start(hosts, count, *flags, **options):
     return hosts.start(count, "--host-timeout", 5, *flags, command=command, **options)
 
 
-def test_its_late_save_is_not_resumed_after_the_job_has_finished(hosts):
-    flags = "--run-dir", hosts.shared / "run"
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_its_late_save_is_not_resumed_after_the_job_has_finished(hosts, is_shared):
+    flags = "--run-dir", hosts.shared / "run" if is_shared else "run"
     coordinator, frozen = start(hosts, 2, *flags, nnodes="1:2")
     frozen.wait_for("step 5 of 2 ranks", timeout=150)
     frozen.freeze()
@@ -25,25 +26,9 @@ def test_its_late_save_is_not_resumed_after_the_job_has_finished(hosts):
     assert coordinator.wait(90).status == 0
     frozen.thaw()
     assert frozen.wait(90).status == 1
-    assert list(hosts.shared.glob("run/state/*/*/step-*.pt"))
+    assert list((hosts.shared if is_shared else frozen.folder).glob("run/state/*/*/step-*.pt"))
 
-    start(hosts, 1, *flags, nnodes="1:2")
-    (result,) = hosts.wait()
-    assert (result.status, training.beginnings(result.stdout)) == (0, [0]), result.stderr
-
-
-def test_its_late_save_is_not_resumed_from_a_folder_of_its_own(hosts):
-    coordinator, frozen = start(hosts, 2, "--run-dir", "run", nnodes="1:2")
-    frozen.wait_for("step 5 of 2 ranks", timeout=150)
-    frozen.freeze()
-    coordinator.wait_for(" of 1 ranks", timeout=150)
-    (hosts.shared / "stop").touch()
-    assert coordinator.wait(90).status == 0
-    frozen.thaw()
-    assert frozen.wait(90).status == 1
-    assert list(frozen.folder.glob("run/state/*/*/step-*.pt"))
-
-    start(hosts, 2, "--run-dir", "run")
+    start(hosts, 2, *flags)
     for result in hosts.wait():
         assert (result.status, training.beginnings(result.stdout)) == (0, [0]), result.stderr
 
