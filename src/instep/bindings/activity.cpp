@@ -2,6 +2,7 @@
 
 #include "instep/bindings/bindings.hpp"
 #include "instep/rank/member.hpp"
+#include "instep/rank/step_finder.hpp"
 #include "instep/supervisor/events.hpp"
 
 namespace instep::bindings {
@@ -12,6 +13,17 @@ using namespace pybind11::literals;
 journal::Meter* own_meter() {
   rank::Member* member = rank::Member::current();
   return member == nullptr ? nullptr : &member->meter();
+}
+
+PyObject* count_update(PyObject* /*self*/, PyObject* optimizer) try {
+  static rank::StepFinder finder;
+  journal::Meter* meter = own_meter();
+  if (finder.begins_step(optimizer) && meter != nullptr) {
+    meter->count(journal::Milestone::update);
+  }
+  Py_RETURN_NONE;
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
 }
 
 // Through the C API, since pybind11 would turn each StopIteration into a C++ exception.
@@ -30,8 +42,7 @@ py::object waits_for_data(const py::object& method) {
   static PyMethodDef definition{
       "waits_for_data", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_as_wait_for_data)),
       METH_FASTCALL | METH_KEYWORDS, nullptr};
-  const auto function = py::reinterpret_steal<py::object>(PyCFunction_New(&definition, method.ptr()));
-  PyObject* bindable = function ? PyInstanceMethod_New(function.ptr()) : nullptr;
+  PyObject* bindable = PyInstanceMethod_New(function_of(definition, method).ptr());
   if (bindable == nullptr) {
     throw py::error_already_set();
   }
@@ -60,6 +71,9 @@ py::dict survey_of(const supervisor::Event& event) {
 }  // namespace
 
 void bind_activity(py::module_& module) {
+  // It runs with cold caches, where a call through pybind11 would cost a small model's step half a percent.
+  static PyMethodDef counting{"count_update", count_update, METH_O, nullptr};
+  module.attr("count_update") = function_of(counting, module);
   module.def("waits_for_data", waits_for_data);
   module.def("count_commit", [](std::uint64_t step) {
     if (journal::Meter* meter = own_meter()) {

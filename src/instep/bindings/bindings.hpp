@@ -12,7 +12,7 @@ namespace py = pybind11;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_activity(py::module_& module);
-void bind_updates(py::module_& module);
+void bind_naps(py::module_& module);
 void bind_job(py::module_& module);
 void bind_loader(py::module_& module);
 void bind_member(py::module_& module);
@@ -20,6 +20,15 @@ void bind_recovery(py::module_& module);
 void bind_source(py::module_& module);
 void bind_supervisor(py::module_& module);
 void bind_tensor_slots(py::module_& module);
+
+// `self` is the function's first argument.
+inline py::object function_of(PyMethodDef& definition, py::handle self) {
+  PyObject* function = PyCFunction_New(&definition, self.ptr());
+  if (function == nullptr) {
+    throw py::error_already_set();
+  }
+  return py::reinterpret_steal<py::object>(function);
+}
 
 // Paths and messages need not be UTF-8. Python passes them in as bytes, and gets them back as os.fsdecode
 // would.

@@ -208,5 +208,5 @@ PYBIND11_MODULE(_core, module) {
   instep::bindings::bind_source(module);
   instep::bindings::bind_supervisor(module);
   instep::bindings::bind_activity(module);
-  instep::bindings::bind_updates(module);
+  instep::bindings::bind_naps(module);
 }

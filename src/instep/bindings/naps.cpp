@@ -1,26 +1,13 @@
-// Listeners for the updates of optimizers. They run with cold caches, where Python's own calls and those
-// through pybind11 would cost a small model's step half a percent each.
+// Lets a Python listener sleep through an optimizer's updates. They come with cold caches, where a call of
+// Python or through pybind11 would cost a small model's step half a percent.
 
 #include <algorithm>
 #include <unordered_map>
 
 #include "instep/bindings/bindings.hpp"
-#include "instep/rank/member.hpp"
-#include "instep/rank/step_finder.hpp"
 
 namespace instep::bindings {
 namespace {
-
-PyObject* count_update(PyObject* /*self*/, PyObject* optimizer) try {
-  static rank::StepFinder finder;
-  rank::Member* member = rank::Member::current();
-  if (finder.begins_step(optimizer) && member != nullptr) {
-    member->meter().count(journal::Milestone::update);
-  }
-  Py_RETURN_NONE;
-} catch (const std::bad_alloc&) {
-  return PyErr_NoMemory();
-}
 
 // Updates of one optimizer that the sleeper need not hear of.
 struct Nap {
@@ -56,20 +43,10 @@ PyObject* wake_unless_napping(PyObject* sleeper, PyObject* optimizer) {
   return PyObject_CallFunction(sleeper, "OK", optimizer, static_cast<unsigned long long>(slept));
 }
 
-py::object function_of(PyMethodDef& definition, py::handle self) {
-  PyObject* function = PyCFunction_New(&definition, self.ptr());
-  if (function == nullptr) {
-    throw py::error_already_set();
-  }
-  return py::reinterpret_steal<py::object>(function);
-}
-
 }  // namespace
 
-void bind_updates(py::module_& module) {
-  static PyMethodDef counting{"count_update", count_update, METH_O, nullptr};
+void bind_naps(py::module_& module) {
   static PyMethodDef waking{"wake_unless_napping", wake_unless_napping, METH_O, nullptr};
-  module.attr("count_update") = function_of(counting, module);
   module.def("with_naps", [](const py::function& sleeper) { return function_of(waking, sleeper); });
   module.def("nap", [](std::uintptr_t optimizer, std::uint64_t length, decltype(Nap::flags) flags) {
     naps[optimizer] = {.length = length, .flags = std::move(flags)};
