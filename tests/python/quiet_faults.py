@@ -3,6 +3,7 @@
 import copy
 import itertools
 import os
+import pickle
 import sys
 import tempfile
 
@@ -118,6 +119,21 @@ def correct_own_perturbation_before_each_update():
         before = bias.detach().clone()
         bias.data += torch.randn(1) + dist.get_rank()
         step(model, optimizer)
+
+
+class WholeSGD(torch.optim.SGD):
+    def __getstate__(self):
+        return vars(self)
+
+
+def correct_copies_of_an_optimizer_with_its_hooks():
+    model = DDP(network())
+    optimizer = WholeSGD(model.parameters(), lr=0.05)
+    for _ in range(6):
+        step(model, optimizer)
+        assert b"instep" not in (saved := pickle.dumps(optimizer))
+        pickle.loads(saved).step()
+        copy.deepcopy(optimizer).step()
 
 
 def correct_post_local_sgd():

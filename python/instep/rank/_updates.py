@@ -39,12 +39,21 @@ def remove(listener: Listener) -> None:
 
 
 def add_before(optimizer: torch.optim.Optimizer, listener: Listener) -> RemovableHandle:
-    def before_update(optimizer: Any, _args: object, _kwargs: object) -> None:
+    return optimizer.register_step_pre_hook(_BeforeUpdate(listener))
+
+
+class _BeforeUpdate:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def __call__(self, optimizer: Any, _args: object, _kwargs: object) -> None:
         if not is_dynamo_compiling() and not dynamo_is_on():
             with contextlib.suppress(Exception):
-                listener(optimizer)
+                self._listener(optimizer)
 
-    return optimizer.register_step_pre_hook(before_update)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Some optimizers pickle their hooks. A copy gets one that does nothing, and loads without instep."""
+        return getattr, (contextlib.nullcontext(), "__exit__")
 
 
 def _after_update(optimizer: Any, _args: object, _kwargs: object) -> None:
