@@ -14,8 +14,12 @@ constexpr std::chrono::seconds kRollRepeat{60};
 std::string count_hosts(int count) { return std::to_string(count) + (count == 1 ? " host" : " hosts"); }
 
 std::string who_has_come(const Settings& settings, const std::vector<Host*>& seats) {
-  std::string text = std::to_string(seats.size()) + " of " + std::to_string(settings.min_hosts);
-  text += settings.elastic() ? " to " + std::to_string(settings.max_hosts) : "";
+  const bool are_enough = std::ssize(seats) >= settings.min_hosts;
+  std::string text = std::to_string(seats.size()) + " of ";
+  if (settings.elastic()) {
+    text += are_enough ? "at most " : "at least ";
+  }
+  text += std::to_string(are_enough ? settings.max_hosts : settings.min_hosts);
   text += (seats.size() == 1 ? " hosts has come" : " hosts have come") +
           (seats.empty() ? "" : ": " + name_hosts(seats));
   if (settings.elastic() || seats.empty() ||

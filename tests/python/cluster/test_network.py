@@ -109,7 +109,7 @@ def test_hosts_are_added_killed_frozen_and_cut_off(network):
     result = cut.wait()
     assert (result.status, result.verdict["kind"]) == (1, "unreachable")
     assert "host0, which serves the store" in result.verdict["summary"]
-    first.wait_for("1 of 2 to 3 hosts has come")
+    first.wait_for("1 of at least 2 hosts has come")
     frozen.thaw()
     frozen.wait_for("1 of 2\n")
     first.wait_for("0 of 2\n", count=2)
