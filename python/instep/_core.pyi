@@ -296,11 +296,12 @@ class EventKind(Enum):
     regrouped = 4
     echo = 5
     note = 6
-    rank_ended = 7
-    restarting = 8
-    launched = 9
-    survey = 10
-    ended = 11
+    hosts_note = 7
+    rank_ended = 8
+    restarting = 9
+    launched = 10
+    survey = 11
+    ended = 12
 
 class Event:
     kind: EventKind

@@ -16,6 +16,7 @@ from instep.report import _logging
 
 _INTERVAL = 0.05
 _PATIENCE = 1  # seconds for an event that is about to be posted
+_CAUSES_OF_A_START = ("restarting", "generation")
 
 
 class _Reader:
@@ -56,7 +57,7 @@ class _Reader:
             with contextlib.suppress(Exception):  # a handler's fault is no fault of the job
                 at, event, text, details = json.loads(line)
                 # Under `watch`, what is older is about other ranks.
-                if at >= self._began or event == "restarting":
+                if at >= self._began or event in _CAUSES_OF_A_START:
                     self._seen.add(event)
                     _logging.log(event, text, details)
 

@@ -7,7 +7,7 @@ from typing import Any
 from instep.launch._messages import plain
 
 _NAME = "instep"
-_TROUBLES = ("warning", "notice", "restarting", "skip", "steps_lost")
+_TROUBLES = ("warning", "notice", "restarting", "skip", "steps_lost", "dropped_messages")
 _LOADER_TROUBLES = ("sample_skipped", "worker_replaced", "data_wait")
 _LEVELS = {"verdict": logging.ERROR} | dict.fromkeys(_TROUBLES + _LOADER_TROUBLES, logging.WARNING)
 

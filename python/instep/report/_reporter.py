@@ -154,6 +154,12 @@ class Reporter:
                 self._log(event.name, text=event.text, **fields)
                 # A note from Python has fields, and is in its rank's log already.
                 (self._on_event if event.fields else self._post)(event.name, event.text, fields)
+            case EventKind.hosts_note:
+                fields = {"text": event.text} | json.loads(event.fields or "{}")
+                self._log(event.name, **fields)
+                if event.text:
+                    self._say(event.text)
+                    self._post(event.name, event.text, fields)
             case EventKind.rank_ended:
                 self._log("rank_ended", rank=event.number, how=event.text)
             case EventKind.restarting:

@@ -169,6 +169,7 @@ void bind_supervisor(py::module_& module) {
       .value("regrouped", Event::Kind::regrouped)
       .value("echo", Event::Kind::echo)
       .value("note", Event::Kind::note)
+      .value("hosts_note", Event::Kind::hosts_note)
       .value("rank_ended", Event::Kind::rank_ended)
       .value("restarting", Event::Kind::restarting)
       .value("launched", Event::Kind::launched)

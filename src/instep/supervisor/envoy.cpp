@@ -83,7 +83,7 @@ void Envoy::log_dropped(cluster::Wastebasket& wastebasket, os::Time now) {
     const std::string reason(cluster::name_of(flaw));
     const std::string text = "dropped a message that no host of this job can have sent (" + reason +
                              "); events.jsonl counts all of them";
-    events_.push({.kind = Event::Kind::note,
+    events_.push({.kind = Event::Kind::hosts_note,
                   .text = std::exchange(told_of_dropping_, true) ? "" : text,
                   .name = "dropped_messages",
                   .fields = R"({"reason": ")" + reason + R"(", "count": )" + std::to_string(count) + "}"});

@@ -22,6 +22,7 @@ struct Event {
     regrouped,   // the ranks of the last verdict have made a new group, and go on
     echo,        // `text` is the traceback of rank `number`, which only follows from another's fault
     note,        // a rank has `text` for the user, and an event of this `name` with these JSON `fields`
+    hosts_note,  // likewise, but from the supervisor, about the job's hosts
     rank_ended,  // `text` says how rank `number` did
     restarting,  // attempt `number` will follow, and `text` says why
     launched,    // attempt `number` has the processes in `details`; `text` is "warm" or "cold"

@@ -130,7 +130,7 @@ void Supervisor::obey(cluster::Plan& plan) {
   const std::string text =
       "generation " + std::to_string(it.generation) + " has " + std::to_string(placement_->size()) +
       (placement_->size() == 1 ? " rank" : " ranks") + ", on " + judge::name_some(it.hosts, 6);
-  events_.push({.kind = Event::Kind::note,
+  events_.push({.kind = Event::Kind::hosts_note,
                 .text = is_news ? text : "",
                 .name = "generation",
                 .fields = R"({"generation": )" + std::to_string(it.generation) + R"(, "hosts": )" +
@@ -227,7 +227,7 @@ void Supervisor::say_lines(std::string_view text, std::string fields, std::strin
     safe += (start == 0 ? "" : "\n") + judge::printable(text.substr(start, stop - start), text.size());
   }
   events_.push(
-      {.kind = Event::Kind::note, .text = safe, .name = std::move(name), .fields = std::move(fields)});
+      {.kind = Event::Kind::hosts_note, .text = safe, .name = std::move(name), .fields = std::move(fields)});
 }
 
 }  // namespace instep::supervisor

@@ -10,13 +10,14 @@ import pytest
 from harness import eventually
 
 SCRIPT = """
-import json, os, sys, time
+import json, logging, os, sys, time
 import torch
 import torch.distributed as dist
 import instep
 
 hurry, kind, checkpoints = sys.argv[1], sys.argv[2], (sys.argv[3:] or [None])[0]
 SAMPLES = 6000
+logging.basicConfig(filename="ranks.log", level=logging.INFO)
 
 class Counts(torch.nn.Module):
     def __init__(self):
@@ -125,6 +126,8 @@ def test_job_goes_on_without_a_killed_host_and_takes_a_new_one_in(hosts):
     assert training.sizes() == [2, 1, 2]
     assert [it["kind"] for it in first.events("verdict")] == ["unreachable"]
     assert not list(hosts.shared.parent.rglob("step-*.pt"))
+    logged = re.findall(r"INFO:instep:generation \d+ has (.*)", (first.folder / "ranks.log").read_text())
+    assert logged == ["2 ranks, on host0 and host1", "1 rank, on host0", "2 ranks, on host0 and host2"]
 
 
 @pytest.mark.slow
