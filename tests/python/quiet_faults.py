@@ -131,7 +131,8 @@ def correct_copies_of_an_optimizer_with_its_hooks():
     optimizer = WholeSGD(model.parameters(), lr=0.05)
     for _ in range(6):
         step(model, optimizer)
-        assert b"instep" not in (saved := pickle.dumps(optimizer))
+        saved = pickle.dumps(optimizer)
+        assert b"instep" not in saved
         pickle.loads(saved).step()
         copy.deepcopy(optimizer).step()
 
