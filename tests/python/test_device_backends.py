@@ -1,12 +1,10 @@
 """Backends whose calls return before they finish: `nccl_like`, and NCCL itself where there is a GPU."""
 
 import functools
-import shutil
-import subprocess
-import sys
 
 import pytest
 
+import devices
 from verdicts import check_verdict
 from worlds import program, run_worlds, selected
 
@@ -18,11 +16,14 @@ BACKENDS = {
         from nccl_like import capture, replay
         backend, device = "nccl_like", torch.device("cpu", 0)
     """,
-    # Ranks may share a GPU if they seem to be on different hosts.
+    "nccl_like_gpu": """
+        import devices, nccl_like
+        from nccl_like import capture, replay
+        device = devices.prepare(backend := "nccl_like_gpu", rank)
+    """,
     "nccl": """
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        backend, device = "nccl", torch.device("cuda", 0)
-        torch.cuda.set_device(device)
+        import devices
+        device = devices.prepare(backend := "nccl", rank)
         graph = torch.cuda.CUDAGraph()
         capture, replay = lambda: torch.cuda.graph(graph), graph.replay
     """,
@@ -46,19 +47,12 @@ START = """
 """
 
 
-@functools.cache
-def has_gpu():
-    probe = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
-    return shutil.which("nvidia-smi") and subprocess.run(probe, timeout=60, check=False).returncode == 0
-
-
 @pytest.fixture(scope="module")
 def outcomes(request, tmp_path_factory, guard):
     @functools.cache
     def on(backend):
+        devices.require(backend)
         real = backend == "nccl"
-        if real and not has_gpu():
-            pytest.skip("needs a GPU")
         folder, tests = tmp_path_factory.mktemp(backend), selected(request, backend=backend)
         start = BACKENDS[backend].rstrip(" ") + START
         imports = "torch._dynamo" if real else "torch._dynamo,nccl_like"  # DDP imports the first
@@ -72,7 +66,9 @@ def world(request, outcomes, backend):
     return outcomes(backend)[request.node.name]
 
 
-any_backend = pytest.mark.parametrize("backend", BACKENDS)
+any_backend = pytest.mark.parametrize(
+    "backend", ["nccl_like", pytest.param("nccl_like_gpu", marks=pytest.mark.slow), "nccl"]
+)
 # Nothing makes real NCCL fail on demand.
 stand_in = pytest.mark.parametrize("backend", ["nccl_like"])
 

@@ -53,7 +53,7 @@ class Work final : public c10d::Work {
 // The same memory as a flat tensor, which the stream's thread may use and free without the GIL.
 at::Tensor flat(const at::Tensor& tensor) {
   TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(), "Tensors must be non-overlapping and dense");
-  return at::from_blob(tensor.data_ptr(), {tensor.numel()}, tensor.options());
+  return at::from_blob(tensor.data_ptr(), {tensor.numel()}, tensor.dtype());
 }
 
 at::Tensor fold(const at::Tensor& rows, const c10d::ReduceOp& op) {
@@ -282,7 +282,7 @@ class Backend final : public c10d::Backend {
   void add_reduction(Kernel& kernel, const Tensors& parts, const at::Tensor& output,
                      const c10d::ReduceOp& op) const {
     TORCH_CHECK_VALUE(op.op_ <= c10d::ReduceOp::MAX, "Cannot use this ReduceOp with nccl_like");
-    const at::Tensor rows = at::empty({size_, output.numel()}, output.options());
+    const at::Tensor rows = at::empty({size_, output.numel()}, output.dtype());
     add_exchange(kernel, parts, rows.unbind());
     kernel.afterwards.emplace_back([rows, op, result = flat(output)] { result.copy_(fold(rows, op)); });
   }
@@ -303,7 +303,7 @@ extern "C" {
 
 void nccl_like_start() {
   Device::hook_operators();
-  Streams::install();
+  c10::impl::DeviceGuardImplRegistrar(c10::kCPU, new Streams<c10::kCPU>);
 }
 
 void nccl_like_install(c10d::ProcessGroup* group, std::int64_t timeout_ms) {

@@ -23,7 +23,12 @@ def library():
                 (made := workshop / "made").mkdir()
                 flags = ["-std=c++20", "-DNDEBUG", "-shared", "-fPIC", "-pthread", "-isystem", torch.include]
                 links = ["-L", torch.lib, "-ltorch_cpu", "-lc10"]
-                command = [*find_compiler(workshop), *flags, here / "backend.cpp", *links]
+                sources = [
+                    "-include",
+                    here / "gpu.cpp",
+                    here / "backend.cpp",
+                ]  # torch's headers are read once
+                command = [*find_compiler(workshop), *flags, *sources, *links]
                 subprocess.run([*command, "-o", made / built.name], check=True, timeout=900)
                 _cache.publish(made, entry)
     return built

@@ -97,8 +97,11 @@ class Communicator {
 
   void run_watchdog() {
     for (; !closed_; std::this_thread::sleep_for(kPeriod)) {
-      if (notices_dead_peers_ && wire_.lost_peer()) {
-        fail();
+      if (wire_.lost_peer()) {
+        Device::get().runs_ahead = true;
+        if (notices_dead_peers_) {
+          fail();
+        }
       }
       std::unique_lock lock(mutex_);
       while (!watched_.empty()) {

@@ -28,6 +28,7 @@ struct Kernel {
   }
 };
 using KernelPtr = std::shared_ptr<Kernel>;
+using Kernels = std::vector<KernelPtr>;
 
 class Device {
  public:
@@ -55,7 +56,7 @@ class Device {
     current_stream_.insert(kernel);
   }
 
-  std::vector<KernelPtr> current_stream() {
+  Kernels current_stream() {
     const std::lock_guard lock(mutex_);
     return {current_stream_.begin(), current_stream_.end()};
   }
@@ -100,6 +101,8 @@ class Device {
   }
 
   std::atomic<bool> capturing = false;
+  std::atomic<bool> runs_ahead = false;
+  static inline std::atomic<bool> hosts_tensors = true;  // they are CPU tensors, and not on the pretend GPU
   std::vector<std::function<void()>> graph;
 
  private:
@@ -112,7 +115,7 @@ class Device {
     static const std::set<std::string_view> kViews = {"aten::as_strided", "aten::view",        "aten::slice",
                                                       "aten::select",     "aten::narrow",      "aten::t",
                                                       "aten::empty_like", "aten::is_alias_of", "aten::split"};
-    if (name.starts_with("aten::") && !kViews.contains(name)) {
+    if (hosts_tensors && name.starts_with("aten::") && !kViews.contains(name)) {
       const bool to_host = name == "aten::item";
       wait_until([&] {
         return (!to_host || all_finished(current_stream_)) &&
@@ -138,7 +141,7 @@ class Device {
   const bool spins_ = c10::utils::has_env("NCCL_LIKE_SPINS");
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<KernelPtr> in_flight_;
+  Kernels in_flight_;
   std::set<KernelPtr> current_stream_;
 };
 

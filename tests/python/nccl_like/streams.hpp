@@ -7,15 +7,14 @@
 
 namespace nccl_like {
 
-class Streams final : public c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CPU> {
+template <c10::DeviceType kType>
+class Streams : public c10::impl::NoOpDeviceGuardImpl<kType> {
  public:
-  static void install() { c10::impl::DeviceGuardImplRegistrar(c10::DeviceType::CPU, new Streams); }
-
-  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*device*/,
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*device*/,
               c10::EventFlag /*flag*/) const override {
     const std::lock_guard lock(mutex_);
     *event = *event != nullptr ? *event : new Event;
-    *static_cast<Event*>(*event) = Device::get().current_stream();
+    *static_cast<Event*>(*event) = held_by(stream.id());
   }
 
   bool queryEvent(void* event) const override {
@@ -34,21 +33,26 @@ class Streams final : public c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CPU
     delete static_cast<Event*>(event);
   }
 
-  bool queryStream(const c10::Stream& /*stream*/) const override {
-    return Device::all_finished(Device::get().current_stream());
+  bool queryStream(const c10::Stream& stream) const override {
+    return Device::all_finished(held_by(stream.id()));
   }
 
-  void synchronizeStream(const c10::Stream& /*stream*/) const override {
-    await(Device::get().current_stream());
-  }
+  void synchronizeStream(const c10::Stream& stream) const override { await(held_by(stream.id())); }
 
   void synchronizeDevice(c10::DeviceIndex /*device*/) const override { Device::get().synchronize(); }
 
   // No `override`, since torch 2.11 lacks it.
   bool isStreamCapturing(const c10::Stream& /*stream*/) const { return Device::get().capturing; }
 
+ protected:
+  static Kernels held_by(c10::StreamId stream) {
+    return is_apart_.at(stream) ? Kernels() : Device::get().current_stream();
+  }
+
+  static inline std::array<std::atomic<bool>, 1024> is_apart_{};  // by the stream's id
+
  private:
-  using Event = std::vector<KernelPtr>;
+  using Event = Kernels;
 
   static void await(const Event& event) {
     Device::get().wait_until([&] { return Device::all_finished(event); });
