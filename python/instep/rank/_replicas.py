@@ -28,7 +28,6 @@ _MOST_OPTIMIZERS = 64
 # Updates for which a device's copy is left to arrive. To wait for it would be to wait for other ranks.
 _DEVICE_LAG = 8
 _NEVER = 2**63
-_SYNC_FLAGS = ("require_backward_grad_sync", "require_forward_param_sync")
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,9 @@ class _Replica:
         interval = max(_USUAL_INTERVAL, 2 * (time.perf_counter() - began) / _MOST_SHARE)  # for two samples
         count, since = self._counted_from
         wanted = min(interval * (self.updates - count) / (began - since), self.updates)
-        self._stride = 2 ** math.ceil(math.log2(max(wanted, 1)))
+        # Ranks whose looks outlast their strides would look at different updates for good.
+        least = 2 * _DEVICE_LAG if self._look and self._look.copied is not None else 1
+        self._stride = 2 ** math.ceil(math.log2(max(wanted, least)))
         self.count_from(self.updates, has_looked=True)
 
     def _take_look(self) -> _Look | None:
@@ -126,7 +127,7 @@ class _Watch:
             weakref.finalize(optimizer, self._forget, id(optimizer))
             replicas = self.optimizers[id(optimizer)] = self._replicas_under(optimizer)
         for replica in replicas:
-            if (ddp := replica.ddp()) is not None and not all(getattr(ddp, it) for it in _SYNC_FLAGS):
+            if (ddp := replica.ddp()) is not None and not all(getattr(ddp, it) for it in _torch.SYNC_FLAGS):
                 replica.may_differ = True  # this update's gradients were made under no_sync
             replica.updates += slept + 1
             if replica.hook is not None or replica.updates >= replica.due:
@@ -134,7 +135,7 @@ class _Watch:
         if all(it.hook is None for it in replicas):
             compared = [it.ddp for it in replicas if it.ddp() is not None and not it.may_differ]
             length = min((it.due - it.updates - 1 for it in replicas), default=_NEVER)
-            nap(id(optimizer), length, [(ddp, flag) for ddp in compared for flag in _SYNC_FLAGS])
+            nap(id(optimizer), length, [(ddp, flag) for ddp in compared for flag in _torch.SYNC_FLAGS])
 
     def _forget(self, optimizer: int) -> None:
         self.optimizers.pop(optimizer, None)

@@ -13,6 +13,8 @@ from urllib.parse import parse_qs, urlparse
 GROUP_HELPER = "_new_process_group_helper"
 ABORT = "_abort_process_group"
 DDP_SETUP = "_ddp_init_helper"
+# Under `no_sync` the first is False, and after a forward pass there so is the second.
+SYNC_FLAGS = ("require_backward_grad_sync", "require_forward_param_sync")
 # async_save communicates from their thread pools.
 ASYNC_SAVERS = [f"torch.distributed.checkpoint._async_{kind}_executor" for kind in ("thread", "process")]
 
