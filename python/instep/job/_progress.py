@@ -27,7 +27,8 @@ class Progress:
     deciding = False  # the step may be committed at any moment
     updating = False  # the parameters are those of no committed step
     entry_copy: EntryCopy | None = None  # has those, in a step with `undo=True`
-    updated: Any = None  # an event on the device, after the last update
+    stream: Any = None  # on the device, that of the last update
+    updated: Any = None  # an event on it, after that update
     unmended: list[int] | None = None  # the ranks with data, until a step with fillers has mended the buffers
     sample_before_once: int | None = None
     frozen = False  # the donor has begun, and no update may
@@ -97,12 +98,18 @@ class Progress:
         """The one that has asked this rank to save and exit, or 0."""
         return self.custody.signal if self.custody else 0
 
-    def count_step(self) -> None:
-        self.entry_copy = None
+    def end_update(self) -> None:
+        """The parameters are those of a committed step, once the device has come this far."""
         if (device := self.state.device) != _CPU and self.custody:
             module = torch.get_device_module(device)
-            self.updated = self.updated or module.Event()
-            self.updated.record(module.current_stream(device))
+            self.stream, self.updated = module.current_stream(device), self.updated or module.Event()
+            self.updated.record(self.stream)
+        self.entry_copy = None
+
+    def count_step(self) -> None:
+        if self.custody and self.state.device != _CPU:
+            self.custody.recorder.at_commit()
+        self.end_update()
         self.step_count += 1
         if not self.made_alone:
             count_commit(self.step_count)

@@ -66,6 +66,8 @@ class EntryCopy:
         self._state_dicts = _save_state_dicts(large, contents)
         self._frozen = [(parameter, not parameter.requires_grad) for parameter in state.parameters]
         self._training = [(module, module.training) for module in state.submodules]
+        # Behind a collective that never finishes, it would stay unwritten.
+        _torch.wait_for(state.device)
 
     def restore(self) -> None:
         _load_state_dicts(self._state_dicts, self.contents)

@@ -254,11 +254,11 @@ class Step:
             return
         self.committed = turn.committed = True
         job.unmended = turn.real
+        if self._records and not self.filler:
+            job.metrics.add(self._records)
         job.count_step()
         job.last_updates = self._updates
         job.history = hash((job.history, finished, *self._updates))
-        if self._records and not self.filler:
-            job.metrics.add(self._records)
         # A block that was cut short may have had more to change.
         job.updating = not finished
         if turn.real:
@@ -305,6 +305,9 @@ class Step:
 
         try:
             self._put_back()
+            # On a device that may be queued behind a collective, so a donor still needs the copy.
+            if self._job.state.device.type == "cpu" or not self._entry_copy:
+                self._release_copy()
             link.unfinished = finish
         except Exception:
             link.broken_by = _BROKEN
@@ -320,12 +323,17 @@ class Step:
     def _put_back(self) -> None:
         if self._entry_copy:
             self._entry_copy.restore()
-        self._job.updating, self._job.entry_copy = False, None
         self._job.snapshot.restore()
         torch.set_grad_enabled(self._grad_enabled)
 
+    def _release_copy(self) -> None:
+        if self._job.entry_copy:
+            self._job.end_update()
+        self._job.updating = False
+
     def _conclude(self, fault: Fault, cause: str) -> None:
         job, turn = self._job, self._turn
+        self._release_copy()
         _recovery.reset_models(job)
         turn.lost, turn.dropped = True, fault not in (Fault.NONE, Fault.RETRACTED)
         job.link.broken_by = ""

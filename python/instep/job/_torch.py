@@ -172,3 +172,8 @@ def layout_of(ddp: DDP) -> int:
     with _NoZeros():  # type: ignore[no-untyped-call]
         buckets = ddp.reducer._get_zeros_like_grad_buckets()
     return hash(tuple(tuple(numbers.get(id(it), -1) for it in bucket.parameters()) for bucket in buckets))
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).current_stream(device).synchronize()

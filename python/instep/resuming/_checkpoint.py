@@ -9,7 +9,7 @@ from instep.job import _random
 from instep.job._copies import put_back
 from instep.job._state import State
 from instep.rank import _boot
-from instep.resuming import _entries, _plain, _resizing
+from instep.resuming import _entries, _placement, _plain, _resizing
 from instep.resuming._likeness import alike
 from instep.resuming._place import LoopStart
 from instep.resuming._records import Recorder
@@ -109,7 +109,16 @@ def assemble(
     }
     deals = (LoopStart.deal_in(it["loop_start"]) for it in reading.ranks)
     version = RESIZED_FORMAT if any(it and it.loop == loop and it.has_moved for it in deals) else FORMAT
+    if job.state.device.type != "cpu":
+        facts["on_device"] = _places_on_device(job.state, small["small"], reading.ranks)
     return {"format": version, "state": state, "job": facts | position | small, "ranks": reading.ranks}
+
+
+def _places_on_device(state: State, small: dict[str, Any], ranks: list[dict[str, Any]]) -> list[str]:
+    """Modules and optimizers put their tensors in place themselves."""
+    large = {name: entry.state_dict() for name, entry in state.named(state.others) if name not in small}
+    own = [{kind: it[kind] for kind in ("dicts", "loaders")} for it in ranks]
+    return _placement.places_on_device({"state": large, "job": {"small": small}, "ranks": own})
 
 
 def require_plain_entry(state: State, name: str, saved: Any) -> None:

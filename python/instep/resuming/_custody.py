@@ -17,7 +17,17 @@ from instep._core import JobCall, Refused
 from instep.job import _checks, _parcels, _random
 from instep.job._team import tell
 from instep.rank import _boot
-from instep.resuming import _checkpoint, _copies, _donor, _entries, _folder, _hosts, _restoring, _signals
+from instep.resuming import (
+    _checkpoint,
+    _copies,
+    _donor,
+    _entries,
+    _folder,
+    _hosts,
+    _placement,
+    _restoring,
+    _signals,
+)
 from instep.resuming._bookmark import Bookmark
 from instep.resuming._checkpoint import Checkpoint, Identity
 from instep.resuming._place import Place
@@ -333,6 +343,7 @@ class Custody:
         job, identity, checkpoint, path = self.job, self.identity, found.checkpoint, found.path
         facts = checkpoint["job"]
         self.saver.folder.spare_other_jobs(facts["id"])
+        checkpoint = _placement.placed(checkpoint, facts.get("on_device", ()), job.state.device)
         self._load(checkpoint, path)
         job.refresh()
         self.recorder.refresh()

@@ -206,7 +206,7 @@ def _hold_still(custody: "Custody") -> bool:
                 job.entry_copy.restore()
             if not _await_own_weights(job):
                 return False
-            custody.recorder.as_it_stands()
+            custody.recorder.as_it_stands(device_is_stuck=job.stream is not None and not job.stream.query())
     except Exception as error:
         return _failed_to_give(job, error)
     return True

@@ -69,6 +69,7 @@ _JOB = {
     "settings": _Each(str, [dict]),
     "forward_sync": list,
     "loose?": [torch.Tensor],
+    "on_device?": [str],
 }
 _LAYOUT = {"shape": [int], "dtype": torch.dtype}
 _SHARDS = {

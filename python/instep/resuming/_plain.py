@@ -26,7 +26,7 @@ def require_plain(value: Any, place: str, *, numpy_scalars: bool = False) -> Non
             "dicts or tensors"
         )
 
-    _mapped(value, place, lambda tensor: tensor, refuse)
+    _mapped(value, place, lambda tensor, _: tensor, refuse)
 
 
 def made_plain(value: Any, place: str) -> Any:
@@ -41,29 +41,34 @@ def made_plain(value: Any, place: str) -> Any:
         )
         return None
 
-    return _mapped(value, place, lambda tensor: tensor, mend)
+    return _mapped(value, place, lambda tensor, _: tensor, mend)
 
 
 def copied_to_cpu(value: Any) -> Any:
     """Tied weights stay one tensor."""
     copies: dict[object, torch.Tensor] = {}
 
-    def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    def copy_of(tensor: torch.Tensor, _place: str) -> torch.Tensor:
         if (key := identity_of(tensor)) not in copies:
             copies[key] = tensor.detach().to("cpu", copy=True)
         return copies[key]
 
-    return _mapped(value, "", copy_of, None)
+    return with_tensors(value, copy_of)
 
 
 def with_copies(value: Any, copies: dict[object, torch.Tensor]) -> Any:
-    return _mapped(value, "", lambda tensor: copies.get(identity_of(tensor), tensor), None)
+    return with_tensors(value, lambda tensor, _: copies.get(identity_of(tensor), tensor))
+
+
+def with_tensors(value: Any, replace: Callable[[torch.Tensor, str], Any]) -> Any:
+    """`replace` also gets the tensor's place in the value."""
+    return _mapped(value, "", replace, None)
 
 
 def _mapped(
     value: Any,
     place: str,
-    on_tensor: Callable[[torch.Tensor], Any],
+    on_tensor: Callable[[torch.Tensor, str], Any],
     on_other: Callable[[Any, str], Any] | None,
 ) -> Any:
     """With no `on_other`, the value is known to be plain."""
@@ -71,7 +76,7 @@ def _mapped(
     if kind in ATOMS:
         return value
     if isinstance(value, torch.Tensor):
-        return on_tensor(value)
+        return on_tensor(value, place)
     if kind in _DICTS:
         mapping = copy.copy(value)
         mapping.clear()

@@ -1,9 +1,6 @@
 """Writes what is a rank's own on its shelf, and reads all ranks' records back for a checkpoint."""
 
 import contextlib
-import copyreg
-import ctypes
-import io
 import operator
 import os
 import pickle
@@ -19,8 +16,9 @@ from instep._core import ECHO_PREFIX, JobCall, Shelf, read_shelves
 from instep.job import _random
 from instep.job._copies import PER_PARAMETER
 from instep.job._metrics import Metrics, Records
-from instep.resuming import _buffers
+from instep.resuming import _buffers, _placement, _plain
 from instep.resuming._likeness import alike
+from instep.resuming._pickling import Pickler
 from instep.resuming._place import Place
 
 if TYPE_CHECKING:
@@ -46,9 +44,8 @@ class Recorder:
         self.loaders_place: Callable[[], Any] = lambda: None  # of the loop's instep.DataLoader
         self.left_open: set[str] = set()  # loaders in `state` whose latest pass was left by a `break`
         self._loaders_just_loaded = False
-        self._file = io.BytesIO()
-        self._pickler = pickle.Pickler(self._file, pickle.HIGHEST_PROTOCOL)
-        self._pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
+        self._dumps = Pickler().dumps
+        self._at_commit: dict[str, Any] = {}
         self._open: list[int] = []
         weakref.finalize(self, _close_all, self._open).atexit = False
         link = job.link
@@ -85,15 +82,14 @@ class Recorder:
         """A batch that is in hand will be fetched again, so what that changes stays as it was before."""
         if fetches:
             self._before_fetch = self._moving_parts()
-        self.point += 1
-        self.place = place
-        self._put_point(self.point, self.place, self._before_fetch, cut_short=False)
-        self.step_count = self._job.step_count
+        # This may wait for the device for ever, and a donor must then find the last point's number.
+        self._put_point(place, self._before_fetch, cut_short=False)
+        self.point, self.place, self.step_count = self.point + 1, place, self._job.step_count
 
-    def as_it_stands(self) -> None:
+    def as_it_stands(self, *, device_is_stuck: bool = False) -> None:
         """Stands in for the resume point after a committed step, which this rank has not reached."""
         if self.step_count != self._job.step_count:
-            self._put_point(self.point + 1, self._next_place, self._moving_parts(), cut_short=True)
+            self._put_point(self._next_place, self._moving_parts(), cut_short=True, is_stuck=device_is_stuck)
 
     def at_vote(self, turn: "Turn", records: Records) -> None:
         """If this rank dies now, the others may still commit the step."""
@@ -102,7 +98,15 @@ class Recorder:
         recorded = () if turn.filler else records
         own = tuple(self._next_place), job.metrics.totals, recorded, job.wants_to_stop, turn.real
         self._own_at_vote = job.metrics.changes + len(recorded), job.wants_to_stop
-        self._put(self.point, True, b"", own, self._moving_parts())
+        self._put(self.point, b"", own, self._copies_of_dicts(), self._moving_parts())
+
+    def at_commit(self) -> None:
+        """On a device. It keeps only references to the tensors, and so leaves out scalers, which would wait."""
+        small = {
+            name: it.state_dict() for name, it in self._small if not isinstance(it, torch.amp.GradScaler)
+        }
+        now = {"small": small, "dicts": self._copies_of_dicts(), "totals": self._job.metrics.totals}
+        self._at_commit = _plain.with_tensors(now, lambda tensor, _: tensor)
 
     def _moving_parts(self) -> tuple[bytes, ...]:
         named, place = self._loaders_states(), self.loaders_place()
@@ -117,31 +121,37 @@ class Recorder:
         with _random.put_back(self._job.state.device):
             return self._loaders_states()
 
-    def _put_point(self, point: int, place: Place, moving: tuple[bytes, ...], *, cut_short: bool) -> None:
+    def _copies_of_dicts(self) -> dict[str, Any]:
+        return {name: dict(it) for name, it in self._dicts} if self._dicts else {}
+
+    def _put_point(
+        self, place: Place, moving: tuple[bytes, ...], *, cut_short: bool, is_stuck: bool = False
+    ) -> None:
         job = self._job
+        small = {name: entry.state_dict() for name, entry in self._small} if self._small else {}
+        dicts, totals = self._copies_of_dicts(), job.metrics.totals
+        if is_stuck:
+            now = {"small": small, "dicts": dicts, "totals": totals}
+            small, dicts, totals = _placement.settled(now, self._at_commit).values()
         shared = (
             (job.epoch, job.outer_loops, place.loop, job.stopped, cut_short),
-            {name: entry.state_dict() for name, entry in self._small} if self._small else {},
+            small,
             {name: [group | _NO_LISTS for group in it.param_groups] for name, it in self._optimizers},
             list(map(_forward_sync_of, job.state.ddps)),
         )
-        own = tuple(place), job.metrics.totals, (), job.wants_to_stop, job.unmended
-        self._put(point, False, self._dumps(shared), own, moving)
+        own = tuple(place), totals, (), job.wants_to_stop, job.unmended
+        self._put(self.point + 1, self._dumps(shared), own, dicts, moving)
 
-    def _put(self, point: int, at_vote: bool, shared: bytes, own: object, moving: tuple[bytes, ...]) -> None:
-        dicts = self._dumps({name: dict(it) for name, it in self._dicts}) if self._dicts else b""
+    def _put(
+        self, point: int, shared: bytes, own: object, dicts: dict[str, Any], moving: tuple[bytes, ...]
+    ) -> None:
+        """A vote's record has nothing `shared`."""
+        pickled = self._dumps(dicts) if dicts else b""
         buffers = self.buffers.gather()
-        parts = shared, self._dumps(own), self.loop_start, dicts, *moving, self.buffers.layout
+        parts = shared, self._dumps(own), self.loop_start, pickled, *moving, self.buffers.layout
         job = self._job
         own_changed = self._own_at_vote != (job.metrics.changes, job.wants_to_stop)
-        self._shelf.put(point, job.step_count, at_vote, parts, buffers, own_changed)
-
-    def _dumps(self, value: object) -> bytes:
-        self._file.seek(0)
-        self._file.truncate()
-        self._pickler.clear_memo()
-        self._pickler.dump(value)
-        return self._file.getvalue()
+        self._shelf.put(point, job.step_count, not shared, parts, buffers, own_changed)
 
     def read_all(self) -> "Reading | None":
         """None if the shelves have no resume point that fits this rank's parameters."""
@@ -238,26 +248,6 @@ def _followed(own: Any, before: Any, after: Any) -> Any:
             | ({key: after[key] for key in after if key not in before} if own and alike(own, before) else {})
         )
     return after if alike(own, before) and not (isinstance(own, list | set) and not own) else own
-
-
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    """Far quicker than torch's own way, for the few numbers that small state has."""
-    if tensor.layout != torch.strided or tensor.is_quantized:
-        return tensor.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    flat = _buffers.as_bytes(tensor.cpu())
-    return _rebuild_tensor, (
-        ctypes.string_at(flat.data_ptr(), flat.numel()),
-        tensor.dtype,
-        tuple(tensor.shape),
-    )
-
-
-def _rebuild_tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return (
-        torch.frombuffer(bytearray(data), dtype=dtype).view(shape)
-        if data
-        else torch.empty(shape, dtype=dtype)
-    )
 
 
 def _close_all(descriptors: list[int]) -> None:

@@ -226,9 +226,7 @@ class Steps:
         job, transaction = self._job, self.link.transaction
         if job.custody is None:
             return
-        if self.device.type != "cpu":
-            # Gradients whose collective is aborted must not be applied.
-            torch.get_device_module(self.device).current_stream(self.device).synchronize()
+        _torch.wait_for(self.device)  # gradients whose collective is aborted must not be applied
         self._note_own()
         job.custody.recorder.at_vote(self._turn, [])
         job.deciding = True

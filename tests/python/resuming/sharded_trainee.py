@@ -43,7 +43,8 @@ def local_parts(value):
         return {key: local_parts(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(local_parts, value))
-    return value.to_local().clone() if isinstance(value, DTensor) else value
+    local = value.to_local() if isinstance(value, DTensor) else value
+    return local.to("cpu", copy=True) if isinstance(local, torch.Tensor) else local
 
 
 @dataclass
@@ -68,7 +69,9 @@ class Sharded(Trainee):
         if self.kind == "zero":
             return nn.parallel.DistributedDataParallel(module)
         shape = (size,) if self.kind in ("fsdp", "tensor") else (2, size // 2)
-        mesh = dist.init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
+        mesh = dist.init_device_mesh(
+            self.device.type, shape, mesh_dim_names=("outer", "inner")[-len(shape) :]
+        )
         if "tensor" in self.kind:
             parallelize_module(module, mesh["inner"], {"4": ColwiseParallel(), "6": RowwiseParallel()})
         if self.kind != "tensor":
@@ -83,7 +86,7 @@ class Sharded(Trainee):
         if "tensor" in self.kind:
             module.extend([nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1)])
         module[2].register_forward_hook(lambda *_: self.reach("forward"))
-        self.model = self.shard(module)
+        self.model = self.shard(module.to(self.device))
         # The ranks of a tensor-parallel group must see the same data.
         self.stream = {"tensor": 0, "fsdp+tensor": self.rank // 2}.get(self.kind, self.rank)
         torch.manual_seed(self.stream)
@@ -93,7 +96,7 @@ class Sharded(Trainee):
         if self.kind == "zero":
             self.optimizer = ZeroRedundancyOptimizer(groups, torch.optim.AdamW, lr=0.01)
         else:
-            self.optimizer = torch.optim.AdamW(groups, lr=0.01)
+            self.optimizer = torch.optim.AdamW(groups, lr=0.01, foreach=False)
         self.optimizer.register_step_post_hook(lambda *_: self.reach("optimizer"))
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.97)
         self.average, self.own = Average(), {"trained": []}
@@ -106,11 +109,11 @@ class Sharded(Trainee):
         loader = torch.utils.data.DataLoader(list(enumerate(data)), 3, shuffle=True)
         for _ in range(self.epochs) if self.counts_epochs_itself else job.epochs(self.epochs):
             for indices, values in job.batches(loader):
-                self.step(indices, values)
+                self.step(indices, values.to(self.device))
                 if job.step_count == self.breaks_at:
                     return None
             with torch.no_grad():  # FSDP is left with gathered parameters
-                self.model.eval()(torch.ones(2, 4))
+                self.model.eval()(torch.ones(2, 4, device=self.device))
             self.model.train()
             self.reach("tail")
         self.reach("end")
@@ -128,7 +131,7 @@ class Sharded(Trainee):
             step.record(loss=loss)
             self.own["trained"] += indices.tolist()
             self.optimizer.step()
-            self.average.update(self.model.parameters())
+            self.average.update([*self.model.parameters(), torch.ones(2, device=self.device)])
         self.schedule.step()
         if job.step_count in self.saves_at:
             job.save("named")

@@ -10,8 +10,10 @@ import numpy
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
+import devices
 import instep
 
 
@@ -48,8 +50,7 @@ class Trainee:
     seconds_a_step: float = 0
 
     def __call__(self, rank=None):
-        if self.backend == "nccl_like":
-            import nccl_like  # noqa: F401
+        self.device = devices.prepare(self.backend, int(os.environ["RANK"]))
         dist.init_process_group(self.backend)
         self.rank, self.loads = dist.get_rank(), []
         self.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
@@ -78,6 +79,7 @@ class Trainee:
     def build(self):
         torch.manual_seed(0)
         module = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
+        module.to(self.device)
         module[2].register_forward_hook(lambda *_: self.reach("forward"))
         module[0].weight.register_hook(lambda _: self.reach("backward"))
         for seed in (torch.manual_seed, random.seed, numpy.random.seed):
@@ -88,7 +90,7 @@ class Trainee:
         self.optimizer.register_step_post_hook(lambda *_: self.reach("optimizer"))
         self.each_step = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.97)
         self.each_epoch = torch.optim.lr_scheduler.StepLR(self.optimizer, 1, 0.5)
-        self.scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+        self.scaler = torch.amp.GradScaler(self.device.type, growth_interval=3)
         self.own, self.alike = {"trained": []}, {"tokens": 0, "scores": []}
         names = ("model", "average", "optimizer", "each_step", "each_epoch", "scaler", "own", "alike")
         return {name: getattr(self, name) for name in names}
@@ -106,15 +108,25 @@ class Trainee:
         for _ in range(self.epochs) if self.counts_epochs_itself else job.epochs(self.epochs):
             self.reach("epoch")
             for indices, values in job.batches(loader):
-                self.step(indices, values)
+                self.step(indices, values.to(self.device))
             self.each_epoch.step()
             self.alike["scores"].append(job.once(self.validate))
             self.reach("tail")
         self.reach("end")
         saved = {name: it if isinstance(it, dict) else it.state_dict() for name, it in state.items()}
-        draws = torch.rand(1).item(), random.random(), numpy.random.randn()
+        draws = (
+            torch.rand(1).item(),
+            torch.rand(1, device=self.device).item(),
+            random.random(),
+            numpy.random.randn(),
+        )
         return (
-            {"state": saved, "draws": draws, "steps": job.step_count, "metrics": job.metrics()},
+            {
+                "state": tree_map_only(torch.Tensor, torch.Tensor.cpu, saved),
+                "draws": draws,
+                "steps": job.step_count,
+                "metrics": job.metrics(),
+            },
             job.id,
             self.loads,
         )
@@ -140,7 +152,7 @@ class Trainee:
 
     def validate(self):
         self.reach("validation")
-        return self.model.eval()(torch.ones(2, 4)).sum().item()
+        return self.model.eval()(torch.ones(2, 4, device=self.device)).sum().item()
 
 
 def differences(first, second, place=""):

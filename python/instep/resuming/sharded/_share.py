@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from instep._core import Refused
 from instep.job import _torch
 from instep.job._state import State
-from instep.resuming import _checkpoint, _entries, _plain
+from instep.resuming import _checkpoint, _entries, _placement, _plain
 from instep.resuming._checkpoint import Checkpoint
 from instep.resuming.sharded import _dcp
 from instep.resuming.sharded._layouts import Layout, Resharding, layout_of
@@ -92,6 +92,7 @@ class Loader:
     def __init__(self, state: State, checkpoint: Checkpoint) -> None:
         self._state, self._saved = state, checkpoint["state"]
         self._layouts: dict[str, Layout] = checkpoint["shards"]["tensors"]
+        self._on_device: list[str] = checkpoint["job"].get("on_device", [])
         self._zeros = {
             name: it for name, it in state.entries.items() if isinstance(it, ZeroRedundancyOptimizer)
         }
@@ -134,6 +135,7 @@ class Loader:
 
         filled = {name: _mapped(self._own_outline(name), name, make_room) for name in names}
         _dcp.load(folder, tensors)
+        filled = _placement.placed({"state": filled}, self._on_device, self._state.device)["state"]
         for name, saved in filled.items():
             if name in self._zeros:
                 _load_local_form(self._state, self._zeros[name], saved)
