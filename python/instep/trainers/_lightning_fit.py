@@ -8,6 +8,7 @@ from typing import Any
 
 import lightning
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
@@ -17,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from instep._core import Refused
 from instep.job import _random
-from instep.resuming import _donor
+from instep.rank._torch import SYNC_FLAGS
+from instep.resuming import _donor, _plain
 from instep.resuming._checkpoint import Checkpoint
 from instep.resuming._custody import Settings
 from instep.trainers import _lightning_state
@@ -29,7 +31,6 @@ from instep.trainers._lightning_undoing import Loaded
 from instep.trainers._steps import Steps
 from instep.trainers._wrapping import Stock, Wrappers
 
-_DDP_FLAGS = ("require_forward_param_sync", "require_backward_grad_sync")
 _FINDERS = (BatchSizeFinder, LearningRateFinder)
 
 
@@ -40,6 +41,7 @@ class Fit:
     _found: Checkpoint | None = None  # until the loop stands where it stood
     _loaded: Loaded | None = None  # likewise
     _epoch_start: dict[str, Any] | None = None  # the random state before `on_train_epoch_start`
+    _epoch_facts: dict[str, Any] | None = None  # what else that hook may read, and steps change
     _expects_update = False  # a start hook may call `step` only to warm the optimizer up
 
     def __init__(self, trainer: Any, settings: Settings, undo: bool | None) -> None:
@@ -61,7 +63,7 @@ class Fit:
 
     def shared_state(self) -> dict[str, Any]:
         # Under manual optimization DDP shares its buffers only at times.
-        flags = {name: getattr(self._ddp, name) for name in _DDP_FLAGS if self._ddp is not None}
+        flags = {name: getattr(self._ddp, name) for name in SYNC_FLAGS if self._ddp is not None}
         return _lightning_state.at_point(self._trainer, self._large) | {
             **self._data.shared_state(),
             "length": self._trainer.num_training_batches,
@@ -74,6 +76,7 @@ class Fit:
             "loaders": self._data.states(),
             "logged": self._logs.saved(),
             "epoch_start": self._epoch_start,
+            "epoch_facts": self._epoch_facts,
         }
 
     def large_state(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -107,6 +110,10 @@ class Fit:
 
     def start_epoch(self) -> None:
         self._epoch_start = _random.as_plain(_random.capture(self.steps.device))
+        self._epoch_facts = {
+            "steps": [it.completed for it in self._step_counts()],
+            "metrics": _plain.copied_to_cpu(dict(self._trainer._logger_connector._callback_metrics)),
+        }
 
     def end_batch(self) -> None:
         if self.steps.update_began:
@@ -153,7 +160,8 @@ class Fit:
                 vars(thread)["_terminate_all"] = lambda: None
 
     def _before_update(self) -> None:
-        self.steps.before_update(undo=bool(self._undo))
+        if self._expects_update:
+            self.steps.before_update(undo=bool(self._undo))
 
     def _before_bare_update(self, _optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A module may pass Lightning's wrapper by. A closure has the backward pass, so it comes first."""
@@ -202,9 +210,20 @@ class Fit:
         trainer._checkpoint_connector._ckpt_path = self._users_path  # no ModelCheckpoint removes that file
         if random := self.steps.own.get("epoch_start"):
             _random.restore(_random.from_plain(random), self.steps.device)
+        if facts := self.steps.own.get("epoch_facts"):
+            for count, completed in zip(self._step_counts(), facts["steps"], strict=True):
+                count.completed = completed
+            metrics = move_data_to_device(facts["metrics"], trainer.strategy.root_device)
+            trainer._logger_connector._callback_metrics.update(metrics)
         call._call_callback_hooks(trainer, "on_train_epoch_start")
         call._call_lightning_module_hook(trainer, "on_train_epoch_start")
         loaded.put_back(found, lambda: self._to_load(found))
+
+    def _step_counts(self) -> list[Any]:
+        """One of them is `global_step`."""
+        loop = self._trainer.fit_loop.epoch_loop
+        automatic = loop.automatic_optimization.optim_progress.optimizer.step
+        return [automatic.total, loop.manual_optimization.optim_step_progress.total]
 
     def _stand_after_step(self) -> None:
         trainer, steps, then = self._trainer, self.steps, self.steps.shared

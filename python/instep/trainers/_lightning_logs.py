@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from instep.job._copies import size_of
 from instep.job._state import SMALL_BYTES
+from instep.resuming import _placement
 
 _NAMES = ("fx", "name", "metric_attribute")
 _FLAGS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
@@ -72,9 +73,16 @@ class Logs:
         leaves = list(_leaves(values))
         if not all(type(it) in (torch.Tensor, float, int, bool, str) for it in leaves):
             return None
-        return {"values": values, "on_cpu": all(getattr(it, "is_cpu", True) for it in leaves)}
+        on_cpu = all(getattr(it, "is_cpu", True) for it in leaves)
+        return {
+            "values": values,
+            "on_cpu": on_cpu,
+            "on_device": [] if on_cpu else _placement.places_on_device(values),
+        }
 
     def _as_they_were(self, kept: dict[str, Any]) -> Any:
+        if "on_device" in kept:
+            return _placement.placed(kept["values"], kept["on_device"], self._module.device)
         return move_data_to_device(kept["values"], "cpu" if kept["on_cpu"] else self._module.device)
 
     def _result_of(self, saved: dict[str, Any], metric: Any) -> Any:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch.trainer import call
+from lightning_utilities.core.apply_func import apply_to_collection
 
+from instep.job._copies import identity_of
 from instep.resuming import _entries, _plain
 from instep.trainers._lightning_state import INSTEPS_KEYS
 
@@ -20,15 +22,16 @@ class Loaded:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._connector = trainer, trainer._checkpoint_connector
-        self._weights = _plain.copied_to_cpu(trainer.lightning_module.state_dict())
+        loaded, weights = self._connector._loaded_checkpoint, trainer.lightning_module.state_dict()
+        self._weight_names = set(weights)
+        self._weights = _plain.copied_to_cpu(_given_by(loaded.get("state_dict", {}), weights))
         # What is loaded without a copy would change with the hooks.
-        aliased = {"lr_schedulers", type(trainer.datamodule).__qualname__}
-        if trainer.strategy.root_device.type == "cpu":
-            aliased.add("optimizer_states")
-        self._checkpoint = {
-            key: _entries.cloned(it) if key in aliased else it
-            for key, it in self._connector._loaded_checkpoint.items()
-        }
+        aliased = "lr_schedulers", type(trainer.datamodule).__qualname__
+        self._checkpoint = loaded | {key: _entries.cloned(loaded[key]) for key in aliased if key in loaded}
+        if states := loaded.get("optimizer_states"):
+            self._checkpoint["optimizer_states"] = _apart_from_optimizers(
+                states, trainer.strategy.root_device
+            )
 
     def put_back(self, saved: dict[str, Any], unedited: Callable[[], dict[str, Any]]) -> None:
         """The user's own loading code runs again only for what has changed. Lightning runs it just once."""
@@ -44,7 +47,8 @@ class Loaded:
             now = None
         if not _alike(self._added_by_hooks(saved), now):
             self._run_load_hooks(_placed_like(unedited(), now))
-        trainer.lightning_module.load_state_dict(self._weights, strict=False)
+        model = trainer.lightning_module
+        model.load_state_dict(_donors_weights(model, saved) | self._weights, strict=False)
         parts = [(it, checkpoint.get("callbacks", {}).get(it.state_key)) for it in trainer.callbacks]
         parts.append((trainer.datamodule, checkpoint.get(type(trainer.datamodule).__qualname__)))
         for part, then in parts:
@@ -57,7 +61,7 @@ class Loaded:
         names = (type(it).__qualname__ for it in (trainer.datamodule, trainer.precision_plugin))
         known = {*_FACTS, *_STATES, *INSTEPS_KEYS, *names}
         weights = {
-            key: it for key, it in checkpoint.get("state_dict", {}).items() if key not in self._weights
+            key: it for key, it in checkpoint.get("state_dict", {}).items() if key not in self._weight_names
         }
         return {"state_dict": weights} | {
             key: it
@@ -75,6 +79,33 @@ class Loaded:
         call._call_callbacks_on_load_checkpoint(trainer, checkpoint)
         for holder, parts in layout:
             holder.update(parts)
+
+
+def _given_by(loaded: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
+    """A hook may fill the checkpoint's gaps with the module's own tensors, which loads nothing."""
+
+    def is_own(key: str) -> bool:
+        pair = loaded[key], weights[key]
+        return all(map(torch.is_tensor, pair)) and identity_of(pair[0]) == identity_of(pair[1])
+
+    return {key: it for key, it in weights.items() if key in loaded and not is_own(key)}
+
+
+def _donors_weights(model: torch.nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
+    """With those that `on_save_checkpoint` drops, such as a frozen teacher's."""
+    theirs = saved["state"]["model"]
+    return {
+        key: its
+        for key, own in model.state_dict().items()
+        if torch.is_tensor(its := theirs.get(_entries.plain_key(model, key))) and its.shape == own.shape
+    }
+
+
+def _apart_from_optimizers(states: Any, device: torch.device) -> Any:
+    """They copy what they move to a device, but a count of steps stays where it is."""
+    if device.type == "cpu":
+        return _entries.cloned(states)
+    return apply_to_collection(states, torch.Tensor, lambda it: it.clone() if it.numel() == 1 else it)
 
 
 def _alike(saved: Any, now: Any) -> bool:

@@ -24,6 +24,8 @@ class Run:
     has_ended = False
     _epoch = 0
     _epoch_start: dict[str, Any]  # what `on_epoch_begin` found
+    _loaded_state: dict[str, Any]  # what `on_train_begin` found after a restart
+    _random_after_skip: _random.RandomState | None = None
     _steps_per_epoch = 1
     _steps_in_epoch = 0  # that are done
     _replays = False  # until the loop stands where it stood
@@ -44,6 +46,7 @@ class Run:
         wrappers.around(trainer, "_init_training_state", self._find_place)
         wrappers.around(trainer, "_run_epoch", self._run_epoch)
         wrappers.around(trainer, "_evaluate", self._evaluate)
+        wrappers.around(trainer, "_load_rng_state", self._load_random)
         self._steps = steps = Steps(self, trainer.model, settings)
         # Before `load_best_model_at_end` changes the weights.
         wrappers.before(trainer, "_finalize_training", steps.finish)
@@ -110,6 +113,8 @@ class Run:
 
     def _begin(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         trainer, steps = self._trainer, self._steps
+        if self._replays:
+            self._loaded_state = _transformers_state.loaded_fields(trainer.state, steps.shared)
         trainer.control = stock(*args, **kwargs)
         optimizer = _transformers_state.bare_optimizer(trainer)
         steps.begin(trainer.model, [optimizer])
@@ -132,7 +137,7 @@ class Run:
         vars(state).update(start["state"])
         _random.restore(_random.from_plain(start["random"]), steps.device)
         control = stock(*args, **kwargs)
-        vars(state).update(now)
+        vars(state).update(self._loaded_state | now)
         _transformers_state.load_again(self._trainer, self.folder)
         return control
 
@@ -145,7 +150,7 @@ class Run:
             self._replays = False
             if not self._finish_last_step(given):
                 return
-            trainer._save_rng_state(self.folder)  # the Trainer reads it once it has passed over the batches
+            self._random_after_skip = _random.capture(steps.device)
             steps.rewind(loaders)
         else:
             if is_first and not skipped:  # as the Trainer is about to, before it shuffles
@@ -154,6 +159,14 @@ class Run:
         self._epoch = given["epoch"]
         self._steps_in_epoch = skipped // trainer.args.gradient_accumulation_steps
         stock(**given)
+
+    def _load_random(self, stock: Stock, /, *args: Any, **kwargs: Any) -> None:
+        """The Trainer calls it once it has passed over the batches. Its own file knows only some devices."""
+        random, self._random_after_skip = self._random_after_skip, None
+        if random is None:
+            stock(*args, **kwargs)
+        else:
+            _random.restore(random, self._steps.device)
 
     def _finish_last_step(self, given: dict[str, Any]) -> bool:
         """The Trainer would leave out its evaluation and checkpoint. Returns whether the epoch goes on."""

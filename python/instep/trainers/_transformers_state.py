@@ -1,5 +1,6 @@
 """The Transformers Trainer's state at a resume point, and the folder from which the Trainer loads it."""
 
+import copy
 import multiprocessing.util
 import os
 import shutil
@@ -69,6 +70,12 @@ def unpack(checkpoint: Checkpoint, model: torch.nn.Module, steps: Steps) -> str:
                 "a place with room for one checkpoint"
             ) from error
     return os.fsdecode(link.team.exchange(JobCall.START, os.fsencode(folder))[link.rank - link.place])
+
+
+def loaded_fields(state: TrainerState, then: dict[str, Any]) -> dict[str, Any]:
+    """Without those that the Trainer has set anew, such as another `max_steps`."""
+    kept = {name: it for name, it in vars(state).items() if it == then["state"].get(name)}
+    return copy.deepcopy(kept) | {"log_history": list(state.log_history)}
 
 
 def load_again(trainer: Any, folder: str | None) -> None:

@@ -6,10 +6,10 @@ import lightning
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks, loggers, plugins
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
-import instep
-from callbacks.trainee import Trainee, network, noise, samples, scaler
+from callbacks.lightning_callbacks import OTHERS, Average, Tally
+from callbacks.lightning_data import Data
+from callbacks.trainee import Trainee, network, noise, scaler
 from instep.lightning import Resilient
 
 trainee = Trainee()
@@ -125,7 +125,8 @@ class Manual(Model):
         step, optimizer = self.global_step, self.optimizers()
         trainee.note_batch(step, batch["index"])
         optimizer.zero_grad()
-        self.manual_backward(loss := self.loss_of(batch))
+        trainee.in_backward(loss := self.loss_of(batch), step)
+        self.manual_backward(loss)
         optimizer.step()
         trainee.at("after update", step)
         self.log("loss", loss, sync_dist=True)
@@ -143,18 +144,21 @@ class Habits(Model):
 
     def on_train_epoch_start(self):
         self.losses, self.factor = [], 1 + self.current_epoch + torch.rand(())
+        if self.current_epoch:
+            self.factor += self.global_step / 10 + float(self.trainer.callback_metrics["age"]) / 7
         if self.current_epoch == 1:
             self.network[1].eval()
 
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx) * self.factor
-        self.losses.append({"loss": loss.detach()})
+        self.losses.append({"loss": loss.detach(), "on host": loss.detach().cpu()})
         self.mean(loss.detach())
         self.log("mean", self.mean, on_step=False, on_epoch=True)
         return loss
 
     def on_train_epoch_end(self):
         self.log("stacked", torch.stack([it["loss"] for it in self.losses]).mean(), sync_dist=True)
+        assert all(it["on host"].is_cpu and it["loss"].device == self.device for it in self.losses)
 
 
 class Hooks(Model):
@@ -196,7 +200,7 @@ class Forgetful(Model):
 
     def on_train_start(self):
         self.drift = None
-        self.trainer.optimizers[0].step()
+        self.optimizers(use_pl_optimizer=not trainee.get("bare")).step()
 
     def loss_of(self, batch):
         return super().loss_of(batch) * (self.drift or 1)
@@ -218,6 +222,33 @@ class Forgetful(Model):
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.05)
+
+
+class Student(Model):
+    """Its checkpoints leave out a teacher, which it loads when it starts and then moves slowly."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = torch.nn.Linear(4, 1).requires_grad_(False)
+        self.strict_loading = bool(trainee.get("fills gaps"))
+
+    def on_fit_start(self):
+        super().on_fit_start()
+        self.teacher.weight.fill_(0.5)
+
+    def loss_of(self, batch):
+        return super().loss_of(batch) * self.teacher(batch["inputs"]).square().mean()
+
+    def on_train_batch_end(self, _, __, batch_idx):
+        if batch_idx == 1:
+            self.teacher.bias.add_(0.1)
+
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["teacher.weight"], checkpoint["state_dict"]["teacher.bias"]
+
+    def on_load_checkpoint(self, checkpoint):
+        if self.strict_loading:
+            checkpoint["state_dict"] = self.state_dict() | checkpoint["state_dict"]
 
 
 class BareStep(Model):
@@ -242,85 +273,11 @@ class OneScheduler(Model):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
 
-class Thaw(callbacks.BaseFinetuning):
-    def freeze_before_training(self, model):
-        self.freeze(model.network[0])
-
-    def finetune_function(self, model, epoch, optimizer):
-        if epoch == 1:
-            self.unfreeze_and_add_param_group(model.network[0], optimizer)
-
-
-class Odd(lightning.Callback):
-    def state_dict(self):
-        return {"seen": range(3)}
-
-
 class Files(plugins.TorchCheckpointIO):
     def save_checkpoint(self, checkpoint, *args, **kwargs):
         trainee.at("saving", checkpoint.get("global_step"))
         super().save_checkpoint(checkpoint, *args, **kwargs)
         trainee.at("saved", checkpoint.get("global_step"))
-
-
-class Average(lightning.Callback):
-    """It swaps its weights in to validate, and instep does not know it."""
-
-    def on_fit_start(self, trainer, model):
-        if not hasattr(self, "average"):
-            self.average = [it.detach().clone() for it in model.parameters()]
-
-    def on_train_batch_end(self, trainer, model, *_):
-        for average, parameter in zip(self.average, model.parameters(), strict=True):
-            average.lerp_(parameter.detach(), 0.1)
-
-    def on_validation_start(self, trainer, model):
-        for average, parameter in zip(self.average, model.parameters(), strict=True):
-            kept = parameter.detach().clone()
-            parameter.data.copy_(average)
-            average.copy_(kept)
-
-    on_validation_end = on_validation_start
-
-    def state_dict(self):
-        return {"average": self.average}
-
-    def load_state_dict(self, saved):
-        self.average = saved["average"]
-
-
-class Tally(lightning.Callback):
-    """It has no state until training starts."""
-
-    def on_train_start(self, trainer, model):
-        self.sum = torch.zeros(())
-
-    def on_train_batch_end(self, trainer, model, outputs, *_):
-        self.sum += trainer.global_step
-
-    def state_dict(self):
-        return {"sum": self.sum}
-
-    def load_state_dict(self, saved):
-        self.sum = saved["sum"]
-
-
-class Moved(lightning.Callback):
-    """As one that moves what it has loaded to the device."""
-
-    is_moved = False
-
-    def on_fit_start(self, *_):
-        self.is_moved = True
-
-    def on_train_batch_start(self, *_):
-        assert self.is_moved
-
-    def state_dict(self):
-        return {"table": torch.ones(2)}
-
-    def load_state_dict(self, saved):
-        self.is_moved = False
 
 
 WATCHED = (callbacks.EarlyStopping, Average, Tally, callbacks.WeightAveraging)
@@ -330,59 +287,10 @@ MODELS = {
     "habits": Habits,
     "hooks": Hooks,
     "forgetful": Forgetful,
+    "student": Student,
     "bare step": BareStep,
     "one scheduler": OneScheduler,
 }
-OTHERS = {
-    "tally": Tally,
-    "moved": Moved,
-    "thaw": Thaw,
-    "odd": Odd,
-    "swa": lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=3),
-    "rate finder": lambda: callbacks.LearningRateFinder(num_training_steps=3, update_attr=False),
-}
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(samples(56)[trainee.rank :: 2])
-
-
-class StatefulStream(IterableDataset):
-    place = start = 0
-
-    def __iter__(self):
-        self.place, self.start = self.start, 0
-        for sample in samples(56)[trainee.rank :: 2][self.place :]:
-            self.place += 1
-            yield sample
-
-    def state_dict(self):
-        return {"place": self.place, "rank": trainee.rank}
-
-    def load_state_dict(self, saved):
-        assert saved["rank"] == trainee.rank
-        self.place = self.start = saved["place"]
-
-
-class Data(lightning.LightningDataModule):
-    def train_dataloader(self):
-        from torchdata.stateful_dataloader import StatefulDataLoader
-
-        return {
-            "stock": lambda: DataLoader(samples(56), 4, shuffle=True),
-            "workers": lambda: DataLoader(samples(56), 4, shuffle=True, num_workers=1),
-            "by epoch": lambda: DataLoader(samples(56 + self.trainer.current_epoch)[:56], 4, shuffle=True),
-            "weighted": lambda: DataLoader(samples(56), 4, sampler=WeightedRandomSampler([1.0] * 56, 56)),
-            "stream": lambda: DataLoader(Stream(), 4),
-            "stateful stream": lambda: StatefulDataLoader(StatefulStream(), 4),
-            "stateful": lambda: StatefulDataLoader(samples(56), batch_size=4, shuffle=True),
-            "instep": lambda: instep.DataLoader(samples(56), 4, shuffle=True),
-        }[trainee.get("data", "stock")]()
-
-    def val_dataloader(self):
-        more = self.trainer.current_epoch if trainee.get("data") == "by epoch" else 0
-        return DataLoader(samples(24 + more)[:24], 4)
 
 
 def main():
@@ -399,17 +307,21 @@ def main():
         chosen.append(Resilient(**resilient))
     per_host = int(os.environ.get("LOCAL_WORLD_SIZE", 2))
     defaults = {
+        "accelerator": "cpu",
         "devices": per_host,
         "num_nodes": int(os.environ.get("GROUP_WORLD_SIZE", 1)),
         "strategy": "ddp",
         "max_epochs": 3,
         "accumulate_grad_batches": 2,
     }
+    if (strategy := trainee.get("on device")) is not None:
+        from callbacks.lightning_device import trainer_options
+
+        defaults |= trainer_options(**strategy)
     extras = [Files()]
     if trainee.get("scaler"):
         extras.append(plugins.MixedPrecision("16-mixed", "cpu", scaler()))
     trainer = lightning.Trainer(
-        accelerator="cpu",
         callbacks=chosen,
         logger=logger and loggers.CSVLogger(own),
         plugins=extras,
@@ -417,10 +329,10 @@ def main():
         **defaults | trainee.get("trainer", {}),
     )
     model = MODELS[trainee.get("model")]() if trainee.get("model") else Model(trainee.get("width", 8))
-    trainer.fit(model, Data(), ckpt_path=trainee.get("ckpt_path"))
+    trainer.fit(model, Data(trainee.get("data", "stock")), ckpt_path=trainee.get("ckpt_path"))
     if trainee.get("fits again"):
         trainer.fit_loop.max_epochs += 2
-        trainer.fit(model, Data())
+        trainer.fit(model, Data(trainee.get("data", "stock")))
 
 
 if __name__ == "__main__":

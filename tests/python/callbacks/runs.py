@@ -70,7 +70,7 @@ class Runs:
         assert self._own_checkpoints("disturbed") == self._own_checkpoints("calm")
 
     def results(self, name):
-        return [torch.load(path) for path in sorted((self.folder / name).glob("result-*"))]
+        return [torch.load(path, "cpu") for path in sorted((self.folder / name).glob("result-*"))]
 
     def batches(self, name):
         """A step that was not finished has its batches again."""

@@ -72,10 +72,15 @@ def test_hooks_that_run_again_change_nothing_that_was_saved(lightning, precision
     lightning.check_survives(options, *faults, flags=ONE_RANK)
 
 
-@pytest.mark.parametrize("variant", ["plain", "saves last", "among weights"])
+@pytest.mark.parametrize("variant", ["plain", "bare", "saves last", "among weights"])
 def test_what_a_start_hook_resets_is_loaded_again_and_its_warm_up_is_no_step(lightning, variant):
     options = {"model": "forgetful", variant: True, "data": "stateful stream"}
     lightning.check_survives(options, ["forward", 6, 0, KILL, 6])
+
+
+@pytest.mark.parametrize("variant", ["plain", "fills gaps"])
+def test_weights_that_the_checkpoint_leaves_out_come_from_the_donor(lightning, variant):
+    lightning.check_survives({"model": "student", variant: True}, ["forward", 6, 0, KILL, 6])
 
 
 def test_an_optimizer_step_that_passes_lightnings_wrapper_by_is_a_step(lightning):
@@ -199,6 +204,19 @@ def test_state_that_is_loaded_again_goes_to_the_devices_of_what_it_replaces(tmp_
         saved, moved = torch.ones(1), torch.ones(1, device="meta")
         placed = _placed_like({"a": [saved, saved], "b": saved, "c": 1}, {"a": [moved], "b": saved, "c": 2})
         assert [it.is_meta for it in (*placed["a"], placed["b"])] == [True, False, False] and placed["c"] == 1
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=SECONDS)
+
+
+def test_count_of_steps_is_kept_apart_from_an_optimizer_on_a_device(tmp_path):
+    program = """if True:
+        import torch
+        from instep.trainers._lightning_undoing import _apart_from_optimizers
+
+        state = {"step": torch.ones(()), "exp_avg": torch.ones(2)}
+        [kept] = _apart_from_optimizers([{"state": {0: state}}], torch.device("cuda"))
+        state["step"].zero_()
+        assert kept["state"][0]["step"] == 1 and kept["state"][0]["exp_avg"] is state["exp_avg"]
     """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=SECONDS)
 

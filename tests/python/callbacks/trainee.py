@@ -12,6 +12,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
+import devices
+
 
 class Trainee:
     def __init__(self):
@@ -53,7 +55,9 @@ class Trainee:
                 done.touch()
                 if what == "raise":
                     raise RuntimeError("planted")
-                if what == "pause":
+                if what == "outrun":
+                    devices.outrun_and_kill(1, self.rank)
+                elif what == "pause":
                     print("paused", flush=True)
                     while not (self.out / "go").exists():
                         time.sleep(0.02)

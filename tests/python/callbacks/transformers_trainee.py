@@ -1,10 +1,12 @@
 """With two ranks an epoch has 7 batches, and so 4 steps."""
 
 import functools
+import os
 
 import torch
 import transformers
 
+import devices
 from callbacks.trainee import Trainee, network, noise, samples, scaler
 from instep.transformers import Resilient
 
@@ -71,6 +73,8 @@ class Curriculum(transformers.TrainerCallback):
         model.factor = [1, 2, 3][int(state.epoch)] + state.global_step + torch.rand(())
         model.network[4].weight.data.mul_(0.9)
         optimizer.param_groups[0]["lr"] *= 0.9
+        state.logging_steps += 1
+        state.log_history.append({"step": state.global_step})
         if state.epoch == 1:
             model.requires_grad_(True)
 
@@ -118,6 +122,11 @@ def with_lengths(rows):
 
 
 def main():
+    if trainee.get("on device") is not None:
+        device = devices.prepare("nccl_like_gpu", int(os.environ["RANK"]))
+        if not torch.distributed.is_initialized():
+            torch.distributed.init_process_group("nccl_like_gpu")
+        os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
     arguments = transformers.TrainingArguments(
         str(trainee.out / "own"), **DEFAULTS | trainee.get("arguments", {})
     )
@@ -146,6 +155,7 @@ def main():
     if trainee.get("own loop"):
         trainer._run_epoch = functools.partial(Trainer._run_epoch, trainer)
     output = trainer.train(resume_from_checkpoint=folder or trainee.get("ckpt_path"))
+    assert (trainee.get("on device") is None) == trainer.model.network[0].weight.is_cpu
     trainee.finish(
         weights=trainer.model.state_dict(),
         optimizer=trainer.optimizer.state_dict(),
