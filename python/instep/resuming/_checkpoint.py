@@ -96,7 +96,7 @@ def assemble(
         "stopped": stopped,
         "cut_short": cut_short,
     }
-    small = {
+    small: dict[str, Any] = {
         "small": {name: saved for name, saved in reading.small.items() if name not in given},
         "settings": reading.settings,
         "forward_sync": reading.forward_sync,

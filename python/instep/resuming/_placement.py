@@ -22,9 +22,9 @@ def is_of_device(tensor: torch.Tensor) -> bool:
 
 def places_on_device(value: Any) -> list[str]:
     """Such as `['queue'][0]`."""
-    places: list[str] = []
-    _plain.with_tensors(value, lambda tensor, place: is_of_device(tensor) and places.append(place))
-    return places
+    tensors: list[tuple[torch.Tensor, str]] = []
+    _plain.with_tensors(value, lambda *found: tensors.append(found))
+    return [place for tensor, place in tensors if is_of_device(tensor)]
 
 
 def placed(value: Any, places: Collection[str], device: torch.device) -> Any:

@@ -3,8 +3,8 @@
 - An operator refuses tensors on different devices, and draws from the device's own generator.
 - Backward passes run on autograd's thread for the device.
 - An operator waits for the calls that are before it on its stream. But once a peer is dead the host runs
-  ahead: behind a call that will never finish, operators return with nothing written, and new tensors hold NaN.
-  `item()`, `synchronize()` and a blocking copy to or from the host then never return, except on another stream.
+  ahead: behind a call that will never finish, operators write nothing, and new tensors hold NaN.
+  `item()`, `synchronize()` and a blocking copy to or from the host then return only on another stream.
 """
 
 import contextlib

@@ -73,12 +73,16 @@ class Marking(Trainee):
             (self.run_dir / f"trained-{self.attempt}").touch()
 
 
-def run_job(seed, folder, most=SIGNALS_IN_A_JOB):
+def run_job(seed, folder, most=SIGNALS_IN_A_JOB, backend="gloo"):
     """Counts the signals that cost a restart, by name. One may come as its rank ends anyway."""
     chance = random.Random(seed)
     ranks, run_dir = chance.randint(2, 4), folder / f"run{seed}"
     calm = Marking(
-        epochs=4 * most, uneven=chance.choice([0, 0, 1, -1]), undo=chance.random() < 0.2, averages=False
+        epochs=4 * most,
+        uneven=chance.choice([0, 0, 1, -1]),
+        undo=chance.random() < 0.2,
+        averages=False,
+        backend=backend,
     )
     saving = (
         {"checkpoint_dir": folder / f"saved{seed}", "checkpoint_every": 0.1} if chance.random() < 0.5 else {}
@@ -110,13 +114,14 @@ def main():
     parser.add_argument("--signals", type=int, default=500)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=math.inf, help="after which no further job starts")
+    parser.add_argument("--backend", choices=["gloo", "nccl", "nccl_like", "nccl_like_gpu"], default="gloo")
     arguments = parser.parse_args()
     survived, seed = collections.Counter(), arguments.first_seed
     deadline = time.monotonic() + arguments.seconds
     while survived.total() < arguments.signals and time.monotonic() < deadline:
         folder = Path(tempfile.mkdtemp(prefix="instep-soak-"))
         try:
-            survived += run_job(seed, folder)
+            survived += run_job(seed, folder, backend=arguments.backend)
         except Exception as error:
             error.add_note(f"Seed {seed} has failed. Its runs are kept in {folder}.")
             raise

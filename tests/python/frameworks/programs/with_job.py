@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 
 import torch
 import torch.distributed as dist
