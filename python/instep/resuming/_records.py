@@ -101,7 +101,7 @@ class Recorder:
         self._put(self.point, b"", own, self._copies_of_dicts(), self._moving_parts())
 
     def at_commit(self) -> None:
-        """On a device. It keeps only references to the tensors, and so leaves out scalers, which would wait."""
+        """On a device, which it does not wait for: it keeps references, and leaves scalers out."""
         small = {
             name: it.state_dict() for name, it in self._small if not isinstance(it, torch.amp.GradScaler)
         }
