@@ -27,7 +27,7 @@ class Timers:
         names = _torch.backend_names(c10d, backend)
         nccl = {name for name in names if name.startswith("nccl")}
         ours = not os.environ.get(OBSERVE_VARIABLE) and not _torch.wraps_backends(c10d)
-        self.watches_nccl = ours and bool(nccl) and not (_torch.is_rocm() or _program_handles_nccl_errors())
+        self.watches_nccl = ours and bool(nccl) and not keeps_nccl_watchdog()
         known = {"gloo"} | (nccl if self.watches_nccl else set())
         self._lifted = ours and not self.chosen and names <= known
 
@@ -59,14 +59,14 @@ class Timers:
             _guard.watch_device(self._c10d, group, LIFTED if self._lifted else timedelta())
 
 
-def _program_handles_nccl_errors() -> bool:
-    """In these modes NCCL does not end the process, but aborts its calls, and the program counts on that."""
+def keeps_nccl_watchdog() -> bool:
+    """In two modes NCCL aborts its calls without ending the process, and the program counts on that."""
 
     def setting(name: str) -> str:
         return os.environ.get(f"TORCH_{name}", os.environ.get(name, "")).lower()
 
     blocking = setting("NCCL_BLOCKING_WAIT") in ("1", "y", "yes", "t", "true")
-    return blocking or setting("NCCL_ASYNC_ERROR_HANDLING") == "2"
+    return _torch.is_rocm() or blocking or setting("NCCL_ASYNC_ERROR_HANDLING") == "2"
 
 
 @contextlib.contextmanager

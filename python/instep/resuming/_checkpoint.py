@@ -5,6 +5,8 @@ import os
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from instep.job import _random
 from instep.job._copies import put_back
 from instep.job._state import State
@@ -96,7 +98,7 @@ def assemble(
         "stopped": stopped,
         "cut_short": cut_short,
     }
-    small: dict[str, Any] = {
+    small = {
         "small": {name: saved for name, saved in reading.small.items() if name not in given},
         "settings": reading.settings,
         "forward_sync": reading.forward_sync,
@@ -109,16 +111,32 @@ def assemble(
     }
     deals = (LoopStart.deal_in(it["loop_start"]) for it in reading.ranks)
     version = RESIZED_FORMAT if any(it and it.loop == loop and it.has_moved for it in deals) else FORMAT
+    found: Checkpoint = {
+        "format": version,
+        "state": state,
+        "job": facts | position | small,
+        "ranks": reading.ranks,
+    }
     if job.state.device.type != "cpu":
-        facts["on_device"] = _places_on_device(job.state, small["small"], reading.ranks)
-    return {"format": version, "state": state, "job": facts | position | small, "ranks": reading.ranks}
+        found["job"]["on_device"] = _places_on_device(job.state, found, given)
+    return found
 
 
-def _places_on_device(state: State, small: dict[str, Any], ranks: list[dict[str, Any]]) -> list[str]:
-    """Modules and optimizers put their tensors in place themselves."""
-    large = {name: entry.state_dict() for name, entry in state.named(state.others) if name not in small}
-    own = [{kind: it[kind] for kind in ("dicts", "loaders")} for it in ranks]
-    return _placement.places_on_device({"state": large, "job": {"small": small}, "ranks": own})
+def _places_on_device(state: State, checkpoint: Checkpoint, given: Collection[str]) -> list[str]:
+    """Modules and optimizers put their own tensors in place themselves."""
+    facts, first, large = checkpoint["job"], checkpoint["ranks"][0], {}
+    for name in state.entries.keys() - {*facts["small"], *first["dicts"], *first["loaders"]}:
+        entry, saved = state.entries[name], checkpoint["state"][name]
+        if isinstance(entry, torch.optim.Optimizer):
+            saved = {key: it for key, it in saved.items() if key != "state"}
+        elif name in given:
+            saved = _entries.saved_form(state, entry)
+        if isinstance(entry, torch.nn.Module):
+            saved = {key: it for key, it in saved.items() if key.endswith("_extra_state")}
+        large[name] = saved
+    small = {kind: facts[kind] for kind in ("small", "settings")}
+    own = [{kind: it[kind] for kind in ("dicts", "loaders")} for it in checkpoint["ranks"]]
+    return sorted(_placement.places_on_device({"state": large, "job": small, "ranks": own}))
 
 
 def require_plain_entry(state: State, name: str, saved: Any) -> None:

@@ -143,7 +143,7 @@ def _at_exit(failed: bool) -> None:
     try:
         for custody in () if failed else unsealed():
             # After a signal a donor saves, where there can be one.
-            if not (_own.signalled and custody.has_donors) and _hold_still(custody):
+            if not (_own.signalled and custody.has_donors) and _hold_still(custody, interrupted=False):
                 custody.save_at_exit()
         _hand_over(OfferStage.INTERRUPTED if failed or _own.signalled else OfferStage.AT_REST)
     finally:
@@ -168,7 +168,9 @@ def _hand_over(stage: OfferStage) -> None:
             custodies = [
                 it for it in custodies if keeps_copies(member) and (it.job.link.size > 1 or not it.at_rest)
             ]
-        stage = stage if custodies and all(map(_hold_still, custodies)) else OfferStage.UNABLE
+        interrupted = stage == OfferStage.INTERRUPTED
+        if not (custodies and all(_hold_still(it, interrupted=interrupted) for it in custodies)):
+            stage = OfferStage.UNABLE
         if member is None:
             if stage != OfferStage.UNABLE and custodies[0].job.link.rank == 0:
                 _give(custodies)
@@ -188,7 +190,7 @@ def _freeze(job: "Progress") -> None:
         job.frozen = True
 
 
-def _hold_still(custody: "Custody") -> bool:
+def _hold_still(custody: "Custody", *, interrupted: bool) -> bool:
     """Returns whether this rank's parameters are those of its last committed step, and will stay so."""
     job = custody.job
     _freeze(job)
@@ -199,14 +201,15 @@ def _hold_still(custody: "Custody") -> bool:
         _SECONDS_TO_RUN_ON,
     )
     try:
-        if not _device_has_updated(job):
+        if not _comes_to_an_end(job.updated):
             return False
+        trusts_device = not interrupted and _comes_to_an_end(job.stream)
         with _side_stream(job.state.device):
             if job.updating and job.entry_copy:
                 job.entry_copy.restore()
             if not _await_own_weights(job):
                 return False
-            custody.recorder.as_it_stands(device_is_stuck=job.stream is not None and not job.stream.query())
+            custody.recorder.as_it_stands(trusts_device=trusts_device)
     except Exception as error:
         return _failed_to_give(job, error)
     return True
@@ -264,10 +267,10 @@ def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
         time.sleep(0.001)
 
 
-def _device_has_updated(job: "Progress") -> bool:
-    """The last update may still be queued, or stuck behind a collective."""
+def _comes_to_an_end(work: torch.Event | torch.Stream | None) -> bool:
+    """It may still be queued on the device, or stuck behind a collective."""
     deadline = time.monotonic() + _SECONDS_TO_DECIDE
-    while job.updated is not None and not job.updated.query():
+    while work is not None and not work.query():
         if time.monotonic() > deadline:
             return False
         time.sleep(0.001)

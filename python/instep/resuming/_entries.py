@@ -114,7 +114,7 @@ def _load_dict(entry: dict[Any, Any], saved: dict[Any, Any]) -> None:
         del entry[key]
     for key, value in saved.items():
         own = entry.get(key)
-        if isinstance(own, torch.Tensor) and isinstance(value, torch.Tensor) and own.dtype == value.dtype:
+        if isinstance(own, torch.Tensor) and isinstance(value, torch.Tensor) and _can_hold(own, value):
             put_back(own, value)
         elif type(own) is list and type(value) is list:
             own[:] = value
@@ -122,6 +122,11 @@ def _load_dict(entry: dict[Any, Any], saved: dict[Any, Any]) -> None:
             _load_dict(own, value)
         else:
             entry[key] = value
+
+
+def _can_hold(own: torch.Tensor, saved: torch.Tensor) -> bool:
+    """The script may begin with a placeholder on the CPU."""
+    return own.dtype == saved.dtype and (saved.is_cpu or not own.is_cpu)
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

@@ -18,7 +18,9 @@ class Pickler(threading.local):
     def __init__(self) -> None:
         self._file = io.BytesIO()
         self._pickler = pickle.Pickler(self._file, pickle.HIGHEST_PROTOCOL)
-        self._pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
+        self._pickler.dispatch_table = copyreg.dispatch_table | dict.fromkeys(
+            (torch.Tensor, torch.nn.Parameter), _reduce_tensor
+        )
 
     def dumps(self, value: object) -> bytes:
         file, pickler = self._file, self._pickler

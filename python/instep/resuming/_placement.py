@@ -20,11 +20,15 @@ def is_of_device(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu or tensor in _copies
 
 
+def tensors_in(value: Any) -> dict[str, torch.Tensor]:
+    """By their places, such as `['queue'][0]`."""
+    tensors: dict[str, torch.Tensor] = {}
+    _plain.with_tensors(value, lambda tensor, place: tensors.setdefault(place, tensor))
+    return tensors
+
+
 def places_on_device(value: Any) -> list[str]:
-    """Such as `['queue'][0]`."""
-    tensors: list[tuple[torch.Tensor, str]] = []
-    _plain.with_tensors(value, lambda *found: tensors.append(found))
-    return [place for tensor, place in tensors if is_of_device(tensor)]
+    return [place for place, tensor in tensors_in(value).items() if is_of_device(tensor)]
 
 
 def placed(value: Any, places: Collection[str], device: torch.device) -> Any:
@@ -32,16 +36,3 @@ def placed(value: Any, places: Collection[str], device: torch.device) -> Any:
         return value
     wanted = set(places)
     return _plain.with_tensors(value, lambda tensor, place: tensor.to(device) if place in wanted else tensor)
-
-
-def settled(now: Any, earlier: Any) -> Any:
-    """`now`, with the `earlier` value wherever it has a tensor on the device.
-
-    A tensor that the host has made behind a call that never finishes was never written.
-    """
-    if not places_on_device(now):
-        return now
-    if not (isinstance(now, dict) and isinstance(earlier, dict)):
-        return earlier
-    kept = (key for key, it in now.items() if key in earlier or not places_on_device(it))
-    return {key: settled(now[key], earlier.get(key)) for key in kept}

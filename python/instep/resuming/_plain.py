@@ -53,16 +53,20 @@ def copied_to_cpu(value: Any) -> Any:
             copies[key] = tensor.detach().to("cpu", copy=True)
         return copies[key]
 
-    return with_tensors(value, copy_of)
+    return _mapped(value, "", copy_of, None)
 
 
 def with_copies(value: Any, copies: dict[object, torch.Tensor]) -> Any:
-    return with_tensors(value, lambda tensor, _: copies.get(identity_of(tensor), tensor))
+    return _mapped(value, "", lambda tensor, _: copies.get(identity_of(tensor), tensor), None)
 
 
 def with_tensors(value: Any, replace: Callable[[torch.Tensor, str], Any]) -> Any:
-    """`replace` also gets the tensor's place in the value."""
-    return _mapped(value, "", replace, None)
+    """`replace` also gets the tensor's place in the value. Other objects stay as they are."""
+    return _mapped(value, "", replace, _keep)
+
+
+def _keep(value: Any, _place: str) -> Any:
+    return value
 
 
 def _mapped(
@@ -94,7 +98,7 @@ def _mapped(
         )
     if on_other is None:
         return copy.deepcopy(value)
-    return value if _loads(value) else on_other(value, place)
+    return value if on_other is _keep or _loads(value) else on_other(value, place)
 
 
 def _loads(value: object) -> bool:

@@ -13,13 +13,15 @@ import torch
 import torch.distributed as dist
 
 from instep._core import ECHO_PREFIX, JobCall, Shelf, read_shelves
-from instep.job import _random
+from instep.job import _random, _torch
 from instep.job._copies import PER_PARAMETER
 from instep.job._metrics import Metrics, Records
-from instep.resuming import _buffers, _placement, _plain
+from instep.rank._timers import keeps_nccl_watchdog
+from instep.resuming import _buffers
 from instep.resuming._likeness import alike
 from instep.resuming._pickling import Pickler
 from instep.resuming._place import Place
+from instep.resuming._settled import Settled, Values
 
 if TYPE_CHECKING:
     from instep.job._progress import Progress
@@ -45,7 +47,7 @@ class Recorder:
         self.left_open: set[str] = set()  # loaders in `state` whose latest pass was left by a `break`
         self._loaders_just_loaded = False
         self._dumps = Pickler().dumps
-        self._at_commit: dict[str, Any] = {}
+        self._settled: Settled | None = None
         self._open: list[int] = []
         weakref.finalize(self, _close_all, self._open).atexit = False
         link = job.link
@@ -70,6 +72,7 @@ class Recorder:
 
     def refresh(self) -> None:
         state = self._job.state
+        self._device_may_abort = state.device.type != "cpu" and keeps_nccl_watchdog()
         self.buffers = _buffers.Buffers(state)
         self._small = state.named([*state.small, *state.scalers])
         self._optimizers = state.named(state.optimizers)
@@ -80,16 +83,23 @@ class Recorder:
 
     def at_point(self, place: Place, *, fetches: bool = True) -> None:
         """A batch that is in hand will be fetched again, so what that changes stays as it was before."""
+        if self._device_may_abort:
+            # The wait also ends when the backend gives a call up, and then nothing behind it is right.
+            _torch.wait_for(self._job.state.device)
+            self._job.link.team.throw_if_broken()
         if fetches:
             self._before_fetch = self._moving_parts()
         # This may wait for the device for ever, and a donor must then find the last point's number.
-        self._put_point(place, self._before_fetch, cut_short=False)
+        self._put_point(place, self._values(self._small), self._before_fetch, cut_short=False)
         self.point, self.place, self.step_count = self.point + 1, place, self._job.step_count
 
-    def as_it_stands(self, *, device_is_stuck: bool = False) -> None:
+    def as_it_stands(self, *, trusts_device: bool = True) -> None:
         """Stands in for the resume point after a committed step, which this rank has not reached."""
         if self.step_count != self._job.step_count:
-            self._put_point(self._next_place, self._moving_parts(), cut_short=True, is_stuck=device_is_stuck)
+            values = self._values(self._small)
+            if self._settled and not trusts_device:
+                values = self._settled.in_place_of(values)
+            self._put_point(self._next_place, values, self._moving_parts(), cut_short=True)
 
     def at_vote(self, turn: "Turn", records: Records) -> None:
         """If this rank dies now, the others may still commit the step."""
@@ -101,12 +111,9 @@ class Recorder:
         self._put(self.point, b"", own, self._copies_of_dicts(), self._moving_parts())
 
     def at_commit(self) -> None:
-        """On a device, which it does not wait for: it keeps references, and leaves scalers out."""
-        small = {
-            name: it.state_dict() for name, it in self._small if not isinstance(it, torch.amp.GradScaler)
-        }
-        now = {"small": small, "dicts": self._copies_of_dicts(), "totals": self._job.metrics.totals}
-        self._at_commit = _plain.with_tensors(now, lambda tensor, _: tensor)
+        """On a device. A scaler's `state_dict` would wait for it."""
+        others = [(name, it) for name, it in self._small if not isinstance(it, torch.amp.GradScaler)]
+        self._settled = Settled(self._values(others))
 
     def _moving_parts(self) -> tuple[bytes, ...]:
         named, place = self._loaders_states(), self.loaders_place()
@@ -124,23 +131,20 @@ class Recorder:
     def _copies_of_dicts(self) -> dict[str, Any]:
         return {name: dict(it) for name, it in self._dicts} if self._dicts else {}
 
-    def _put_point(
-        self, place: Place, moving: tuple[bytes, ...], *, cut_short: bool, is_stuck: bool = False
-    ) -> None:
-        job = self._job
-        small = {name: entry.state_dict() for name, entry in self._small} if self._small else {}
-        dicts, totals = self._copies_of_dicts(), job.metrics.totals
-        if is_stuck:
-            now = {"small": small, "dicts": dicts, "totals": totals}
-            small, dicts, totals = _placement.settled(now, self._at_commit).values()
-        shared = (
-            (job.epoch, job.outer_loops, place.loop, job.stopped, cut_short),
-            small,
+    def _values(self, small: list[tuple[str, Any]]) -> Values:
+        return Values(
+            {name: entry.state_dict() for name, entry in small} if small else {},
             {name: [group | _NO_LISTS for group in it.param_groups] for name, it in self._optimizers},
-            list(map(_forward_sync_of, job.state.ddps)),
+            self._copies_of_dicts(),
+            self._job.metrics.totals,
         )
-        own = tuple(place), totals, (), job.wants_to_stop, job.unmended
-        self._put(self.point + 1, self._dumps(shared), own, dicts, moving)
+
+    def _put_point(self, place: Place, values: Values, moving: tuple[bytes, ...], *, cut_short: bool) -> None:
+        job = self._job
+        position = job.epoch, job.outer_loops, place.loop, job.stopped, cut_short
+        shared = position, values.small, values.settings, list(map(_forward_sync_of, job.state.ddps))
+        own = tuple(place), values.totals, (), job.wants_to_stop, job.unmended
+        self._put(self.point + 1, self._dumps(shared), own, values.dicts, moving)
 
     def _put(
         self, point: int, shared: bytes, own: object, dicts: dict[str, Any], moving: tuple[bytes, ...]

@@ -116,6 +116,7 @@ void bind_job(py::module_& module) {
       .def("exchange", exchange)
       .def("pass_to", pass_to)
       .def("all_object", &Team::all_object, WithoutGil())
+      .def("throw_if_broken", &Team::throw_if_broken)
       .def("meet", meet, WithoutGil());
   py::class_<Transaction, std::shared_ptr<Transaction>>(module, "Transaction")
       .def(py::init<std::shared_ptr<Team>>())

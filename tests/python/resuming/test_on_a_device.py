@@ -1,5 +1,6 @@
 """Jobs whose tensors are not in host memory: on the pretend GPU, and on a real one where there is one."""
 
+import os
 import time
 
 import pytest
@@ -95,25 +96,40 @@ def test_drift_is_found_and_a_loader_pins_its_batches(launch, backend):
     assert run.results and "have drifted apart" in warning["summary"]
 
 
-def test_survivor_that_runs_ahead_of_a_dead_peers_collective_gives_its_step(launch, backend):
+@pytest.mark.parametrize("aborts", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_survivor_that_outruns_a_dead_peers_collective_gives_what_was_written(launch, backend, aborts):
     def body(rank, fatal):
+        if aborts:
+            os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="2", NCCL_LIKE_NOTICES_DEAD_PEERS="1")
         device, model, optimizer = start(backend, rank, nn.BatchNorm1d(4))
-        kept = {name: torch.zeros((), device=device) for name in ("in block", "below block")}
-        job = instep.Job({"model": model, "optimizer": optimizer, "kept": kept})
+        meter = {name: torch.zeros((), device=device) for name in ("steps", "sum")} | {"count": 0}
+        host, copied = {"iterations": 0}, {"values": []}
+        job = instep.Job(
+            {"model": model, "optimizer": optimizer, "meter": meter, "host": host, "copied": copied}
+        )
         for index in job.batches(range(5)):
             with job.step() as step:
                 optimizer.zero_grad()
                 model(torch.rand(3, 4, device=device) + index).pow(3).mean().backward()
                 optimizer.step()
-                kept["in block"] = kept["in block"] + 1
-                die_at(job, fatal)
-            dist.all_reduce(count := torch.ones((), device=device))
-            kept["below block"] = kept["below block"] + count
-            step.record(count=count)
-        assert (kept["in block"], kept["below block"]) == (5, 10 - 2 * job.resumed)
-        return nn.utils.parameters_to_vector(model.parameters()).tolist(), job.metrics()
+                meter["steps"] = meter["steps"] + 1
+                step.record(weight=1 - rank, early=meter["steps"] * (index <= 2))
+            host["iterations"] += 1
+            if index == 2:
+                job.metrics()
+            die_at(job, fatal)
+            dist.all_reduce(two := torch.ones((), device=device))
+            meter.update(sum=meter["sum"] + two, count=meter["count"] + 1)
+            copied["values"].append(two.to("cpu", non_blocking=True))
+            optimizer.param_groups[0]["lr"] = 0.25 / two
+            step.record(two=two)
+        assert meter["count"] == 5 - job.resumed and copied["values"] == [2] * meter["count"]
+        assert (meter["steps"], meter["sum"]) == (5, 2 * meter["count"])
+        assert host["iterations"] == 5 or rank == 1
+        assert job.metrics() == {"early": 0, "two": 2}
+        return nn.utils.parameters_to_vector(model.parameters()).tolist()
 
-    check_kill_changes_nothing(launch, body, 2)
+    check_kill_changes_nothing(launch, body, 3)
 
 
 def test_copy_for_undo_that_is_queued_behind_a_dead_peers_collective_is_not_given(launch, backend):
@@ -182,3 +198,56 @@ def test_tensors_in_dicts_and_entries_come_back_on_the_devices_that_they_were_on
         return [(str(it.device), it.tolist()) for it in tensors]
 
     check_kill_changes_nothing(launch, body, 2)
+
+
+class Remembering(nn.Identity):
+    last = None
+
+    def get_extra_state(self):
+        return {"last": self.last}
+
+    def set_extra_state(self, saved):
+        self.last = saved["last"]
+
+
+class Lookahead(Shadow):
+    def __init__(self, optimizer):
+        super().__init__()
+        self.param_groups = optimizer.param_groups
+
+    def state_dict(self):
+        return {"values": self.values}
+
+
+@pytest.mark.slow
+def test_tensors_in_unusual_places_come_back_on_the_device(launch, backend):
+    def body(rank, fatal):
+        device, model, optimizer = start(backend, rank, layer := Remembering())
+        wrapper, kept = Lookahead(optimizer), {"placeholder": torch.zeros(4), "parameter": None}
+        job = instep.Job({"model": model, "optimizer": optimizer, "kept": kept, "wrapper": wrapper})
+        for index in job.batches(range(3)):
+            die_at(job, fatal)
+            with job.step():
+                if index == 0:
+                    ones = torch.ones(4, device=device)
+                    layer.last = wrapper.values = kept["placeholder"] = optimizer.param_groups[0]["clip"] = (
+                        ones
+                    )
+                    kept["parameter"] = nn.Parameter(ones)
+        tensors = layer.last, wrapper.values, optimizer.param_groups[0]["clip"], *kept.values()
+        return [(str(it.device), it.tolist()) for it in tensors]
+
+    check_kill_changes_nothing(launch, body, 2)
+
+
+@pytest.mark.slow
+def test_value_that_cannot_be_copied_does_not_end_a_step(launch, backend):
+    def body(rank):
+        device, model, _ = start(backend, rank)
+        job = instep.Job({"model": model, "kept": (kept := {})})
+        for _ in job.batches(range(2)):
+            with job.step():
+                kept["top"] = model.module(torch.ones(2, 4, device=device)).max(1)
+        return job.step_count
+
+    assert launch(body).results == [2, 2]
