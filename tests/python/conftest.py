@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,13 @@ import pytest
 
 import harness
 from warm_runs import run_warm
+
+
+def pytest_configure() -> None:
+    # A run in the background or under nohup ignores these. Children inherit that, but not a handler.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

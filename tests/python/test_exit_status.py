@@ -46,8 +46,7 @@ def test_signal_reaches_every_rank_and_ends_the_run_with_128_plus_n(start_instep
     """)
     number = signal.Signals[name]
     flags = ["--signals-to-handle", "SIGTERM,SIGUSR1"] if name == "SIGUSR1" else []
-    # A test run that a shell started in the background has inherited SIG_IGN for some.
-    run = start_instep(*TWO_RANKS, *flags, train, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
+    run = start_instep(*TWO_RANKS, *flags, train)
     run.wait_for("ready", count=2)
     run.process.send_signal(number)
     result = run.wait()

@@ -38,7 +38,7 @@ class Bench:
 
     def start(self, **variables) -> harness.Running:
         variables = {"CXX": self.compiler, "INSTEP_CACHE_DIR": self.cache, **variables}
-        self.started.append(harness.start_instep(self.folder, "build", env=variables, preexec_fn=hear_sigint))
+        self.started.append(harness.start_instep(self.folder, "build", env=variables))
         return self.started[-1]
 
     def start_and_hold(self) -> harness.Running:
@@ -73,10 +73,6 @@ class Bench:
 
 def first_on_path(folder: Path) -> str:
     return os.pathsep.join(filter(None, [str(folder), harness.environment(folder).get("PYTHONPATH")]))
-
-
-def hear_sigint() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits SIG_IGN
 
 
 @pytest.fixture

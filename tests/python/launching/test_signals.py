@@ -85,7 +85,7 @@ def test_one_sigint_for_every_process_of_instep_is_not_taken_for_two(start_inste
             time.sleep(1)
             print("saved")
     """)
-    run = start_instep("run", train, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    run = start_instep("run", train)
     run.wait_for("ready")
     for pid in (run.process.pid, int(run.stdout.split()[0])):
         os.kill(pid, signal.SIGINT)

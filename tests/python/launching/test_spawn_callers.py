@@ -29,10 +29,7 @@ def python(tmp_path, guard):
     started = []
 
     def start(*args):
-        def take_ctrl_c():
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-        started.append(Running(tmp_path, *args, program=[], preexec_fn=take_ctrl_c))
+        started.append(Running(tmp_path, *args, program=[]))
         return started[-1]
 
     yield start
