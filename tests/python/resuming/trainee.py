@@ -49,6 +49,8 @@ class Trainee:
     backend: str = "gloo"
     seconds_a_step: float = 0
 
+    device = torch.device("cpu")  # for a test that starts the group itself
+
     def __call__(self, rank=None):
         self.device = devices.prepare(self.backend, int(os.environ["RANK"]))
         dist.init_process_group(self.backend)
