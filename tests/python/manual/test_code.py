@@ -44,10 +44,7 @@ trained = model.state_dict()
 
 # For each block: the lines before it, and those after it.
 SETTINGS = {
-    "README 1": (
-        MODEL,
-        "assert job.step_count == 40 and Path('checkpoints/1/step-00000040.pt').exists()",
-    ),
+    "README 1": (MODEL, "assert job.step_count == 40"),
     "diff in job 1": (
         "def validate(model): return float(scheduler.last_epoch < 2)",
         "assert job.step_count == 8",
@@ -112,14 +109,19 @@ FRAMEWORK_SETTINGS = {
     ),
 }
 WHOLE_PROGRAM = "spawn 1"
+# Written in the background, so they are sure to be there only when the run has ended.
+CHECKPOINTS = {"README 1": "checkpoints/1/step-00000040.pt"}
 
 
 def check(run, script, name, setting):
     before, after = setting
     program = "\n".join([START, textwrap.dedent(before), BLOCKS[name], after, "print('checked')"])
-    result = run("--nproc-per-node", 2, script(program))
+    train = script(program)
+    result = run("--nproc-per-node", 2, "--max-restarts", 0, train)
     assert (result.status, result.stdout.count("checked")) == (0, 2), result.stderr
     assert "instep: warning" not in result.stderr
+    if name in CHECKPOINTS:
+        assert (train.parent / CHECKPOINTS[name]).exists()
 
 
 def test_every_block_is_run():
