@@ -131,7 +131,9 @@ class Sharded(Trainee):
             step.record(loss=loss)
             self.own["trained"] += indices.tolist()
             self.optimizer.step()
-            self.average.update([*self.model.parameters(), torch.ones(2, device=self.device)])
+            # A plain tensor among the shards must return to its device. Stored checkpoints have none.
+            plain = [] if self.device.type == "cpu" else [torch.ones(2, device=self.device)]
+            self.average.update([*self.model.parameters(), *plain])
         self.schedule.step()
         if job.step_count in self.saves_at:
             job.save("named")
