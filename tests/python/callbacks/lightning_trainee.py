@@ -145,7 +145,8 @@ class Habits(Model):
     def on_train_epoch_start(self):
         self.losses, self.factor = [], 1 + self.current_epoch + torch.rand(())
         if self.current_epoch:
-            self.factor += self.global_step / 10 + float(self.trainer.callback_metrics["age"]) / 7
+            # Lightning's own checkpoints hold no metrics, so a start from `ckpt_path` has none.
+            self.factor += self.global_step / 10 + float(self.trainer.callback_metrics.get("age", 0)) / 7
         if self.current_epoch == 1:
             self.network[1].eval()
 
